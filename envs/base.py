@@ -1,0 +1,106 @@
+"""What our environments share: tasks by id, a step limit, and success kept apart from ending."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from string import ascii_lowercase
+from typing import Any
+
+import gymnasium
+from gymnasium.error import ResetNeeded
+
+from .errors import EnvError
+
+SPLITS = ("train", "validation", "test")
+
+
+class AnyText(gymnasium.Space[str]):
+    """Every string. Gymnasium's own `Text` needs a fixed alphabet and length, which a model won't keep to."""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return "".join(self.np_random.choice(list(ascii_lowercase + " "), size=12))
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnyText)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What the player faces after a reset or an action."""
+
+    text: str
+    admissible: Sequence[str] | None = None  # every valid action, or None where they can't be listed
+    over: bool = False
+    success: bool = False
+
+
+class TaskEnv(gymnasium.Env[str, str], ABC):
+    """A subclass sets the three attributes below, and says how a task begins and what an action does."""
+
+    instructions: str  # how to play, for the agent's system prompt
+    version: str  # of whatever decides the wording and the rules
+    task_ids: Sequence[str]
+
+    def __init__(self, max_steps: int) -> None:
+        self.max_steps = max_steps
+        self.observation_space = AnyText()
+        self.action_space = AnyText()
+        self._steps_left = 0
+
+    @abstractmethod
+    def begin(self, task_id: str) -> Scene: ...
+
+    @abstractmethod
+    def act(self, action: str) -> Scene:
+        """`action` is a model's raw text: it may hold anything."""
+
+    @abstractmethod
+    def oracle(self) -> str | None:
+        """The next action on a way to win from here, or None if none is known."""
+
+    def prepare(self, task_id: str) -> None:
+        """Do a task's slow one-off work, such as compiling its game, ahead of the first reset."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        task_id = (options or {}).get("task_id")
+        if task_id is None:
+            task_id = self.task_ids[int(self.np_random.integers(len(self.task_ids)))]
+        elif task_id not in self._known_tasks:
+            nearest = get_close_matches(str(task_id), self.task_ids[:10_000], n=1, cutoff=0)
+            raise EnvError(
+                f"This split has no task {task_id!r}. The nearest in `task_ids` is {nearest[0]!r}."
+            )
+        self.task_id = task_id
+        scene = self.begin(task_id)
+        self._steps_left = self.max_steps
+        return scene.text, self._info(scene)
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if self._steps_left == 0:
+            raise ResetNeeded("No episode is under way. Call reset() first.")
+        scene = self.act(action)
+        self._steps_left = 0 if scene.over else self._steps_left - 1
+        truncated = self._steps_left == 0 and not scene.over
+        return scene.text, float(scene.success), scene.over, truncated, self._info(scene)
+
+    @cached_property
+    def _known_tasks(self) -> frozenset[str]:
+        return frozenset(self.task_ids)
+
+    def _info(self, scene: Scene) -> dict[str, Any]:
+        info: dict[str, Any] = {"task_id": self.task_id, "success": scene.success}
+        if scene.admissible is not None:
+            info["admissible"] = list(scene.admissible)
+        return info

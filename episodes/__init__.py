@@ -1,0 +1,1 @@
+"""The records (step, episode, group), the reply format, and their files."""

@@ -1,0 +1,1 @@
+"""Metrics, the protocol, the gate and the report."""

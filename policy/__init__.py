@@ -1,0 +1,1 @@
+"""The served model: chat tokens, cache, sampling and logprobs."""

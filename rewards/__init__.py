@@ -1,0 +1,1 @@
+"""Scoring rules and reward designs, as pure functions."""

@@ -1,0 +1,22 @@
+"""The `foresay` command. Each command imports its heavy parts only when it runs."""
+
+import typer
+
+from .errors import run_plainly
+
+app = typer.Typer(
+    help="Train an agent to state its chance of success, and measure how far that number can be trusted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _group() -> None:
+    pass
+
+
+def main() -> None:
+    run_plainly(app)

@@ -1,0 +1,19 @@
+"""Ending a command on a fault that the user can mend."""
+
+import sys
+from collections.abc import Callable
+
+from ..episodes.errors import InputError
+
+
+def run_plainly(command: Callable[[], object]) -> None:
+    """Print such a fault as a message. Anything else is our bug, and keeps its traceback."""
+    try:
+        command()
+    except Exception as error:
+        from ..envs.errors import EnvError  # importing it loads Gymnasium, so only once something has failed
+
+        if not isinstance(error, InputError | EnvError | OSError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Ready-made settings, one TOML file each."""
