@@ -1,0 +1,1 @@
+"""TextWorld games on the real engine."""

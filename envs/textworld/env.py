@@ -1,0 +1,106 @@
+"""TextWorld as a Gymnasium environment."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import textworld
+
+from ..base import Scene, TaskEnv
+from ..errors import EnvError
+from ..splits import check_split, seed_for
+from .games import Recipe, find_games
+
+_REQUESTED = textworld.EnvInfos(admissible_commands=True, policy_commands=True, won=True, lost=True)
+_BANNER = re.compile(r"\A[\s_|\\/$]*\$")
+_STATUS_LINE = re.compile(r"\n>[^\n]*\Z")
+_CLOSING_MENU = re.compile(r"Would you like to RESTART.*", re.DOTALL)
+
+
+class TextWorldEnv(TaskEnv):
+    """Generated games whose quests take each of `quest_lengths` in turn, or the games in the folder `data`."""
+
+    instructions = (
+        "You are playing a text adventure. Finish the task with commands such as `go north`, `take key`, "
+        "`open box`, `take key from box`, `unlock box with key`, `put key on table` and `insert key into box`."
+    )
+    version = f"textworld {textworld.__version__}"
+
+    def __init__(
+        self,
+        *,
+        data: str | Path | None = None,
+        split: str = "train",
+        max_steps: int = 15,
+        quest_lengths: Sequence[int] = (2, 3, 4, 5),
+        rooms: int = 4,
+        objects: int = 8,
+        games: int = 1000,
+    ) -> None:
+        super().__init__(max_steps)
+        check_split(split)
+        self._games: dict[str, Path] | dict[str, Recipe]
+        if data is None:
+            lengths = list(quest_lengths) if isinstance(quest_lengths, Sequence) else []
+            if not lengths or not all(type(n) is int and n > 0 for n in (*lengths, rooms, objects, games)):
+                raise EnvError(
+                    "`rooms`, `objects` and `games` take a whole number above 0, and `quest_lengths` "
+                    "a list of them, such as [2, 3]."
+                )
+            recipes = (
+                Recipe(rooms, objects, lengths[index % len(lengths)], seed_for(split, index))
+                for index in range(games)
+            )
+            self._games = {recipe.name: recipe for recipe in recipes}
+        else:
+            self._games = find_games(Path(data).expanduser(), split)
+        self.task_ids = tuple(self._games)
+        self._engine: Any = None
+        self._state: Any = None
+
+    def prepare(self, task_id: str) -> None:
+        self._story_file(task_id)
+
+    def begin(self, task_id: str) -> Scene:
+        self.close()
+        self._engine = textworld.start(str(self._story_file(task_id)), _REQUESTED)
+        self._engine.seed(1)  # the interpreter otherwise seeds itself from the clock
+        self._state = self._engine.reset()
+        return self._scene(_BANNER.sub("", self._state.feedback))
+
+    def act(self, action: str) -> Scene:
+        # The interpreter only ever sees the game's own commands: raw text can hang it or write files.
+        commands = {_gist(command): command for command in self._state.admissible_commands}
+        command = commands.get(_gist(action))
+        if command is None:
+            return self._scene("You can't do that.")
+        self._state, _, _ = self._engine.step(command)
+        return self._scene(self._state.feedback)
+
+    def oracle(self) -> str | None:
+        return next(iter(self._state.policy_commands), None)
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+            self._engine = None
+
+    def _story_file(self, task_id: str) -> Path:
+        game = self._games[task_id]
+        return game.story_file() if isinstance(game, Recipe) else game
+
+    def _scene(self, feedback: str) -> Scene:
+        text = _CLOSING_MENU.sub("", _STATUS_LINE.sub("", feedback))
+        lines = (line.strip() for line in text.splitlines())
+        return Scene(
+            text="\n".join(filter(None, lines)),
+            admissible=self._state.admissible_commands,
+            over=self._state.won or self._state.lost,
+            success=self._state.won,
+        )
+
+
+def _gist(command: str) -> tuple[str, ...]:
+    """A command less its letter case, spacing, closing full stop and `the`."""
+    return tuple(word for word in command.strip().removesuffix(".").lower().split() if word != "the")
