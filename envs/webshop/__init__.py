@@ -1,0 +1,1 @@
+"""WebShop: finding and buying the product that a request describes."""
