@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that evaluating a log never waits for torch.
 _HOMES = {
     "Agent": "rl.agent",
+    "evaluate": "evaluation.evaluate",
     "rollout": "rl.rollout",
     "train": "rl.train",
 }

@@ -3,6 +3,7 @@
 import typer
 
 from .errors import run_plainly
+from .evaluate import evaluate
 
 app = typer.Typer(
     help="Train an agent to state its chance of success, and measure how far that number can be trusted.",
@@ -11,6 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(evaluate)
 
 
 @app.callback()

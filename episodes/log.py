@@ -1,0 +1,133 @@
+"""A file's episodes as one checked table, whatever format they came in."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from hashlib import sha256
+from typing import Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from .errors import InputError, did_you_mean
+from .records import Provenance, ScoreKind
+from .source import Source
+
+STATED = "stated"
+MAX_STEP = 100_000
+EPISODE = ("group", "task_id", "attempt")
+
+
+def score_column(name: str) -> str:
+    return f"score:{name}"
+
+
+@dataclass(frozen=True)
+class Log:
+    """`rows` has a row a step, in order: line, group, task_id, attempt, step, success, withheld, scores."""
+
+    source: Source
+    rows: pl.DataFrame
+    kinds: Mapping[str, ScoreKind]  # by score
+    provenances: tuple[Provenance, ...] = ()  # the distinct ones
+    lost: Counter[str] = field(default_factory=Counter)  # by group
+    notes: tuple[str, ...] = ()  # whatever the reader had to assume
+
+    @cached_property
+    def task_ids(self) -> pl.Series:
+        return self.rows["task_id"].unique(maintain_order=True)
+
+    @cached_property
+    def task(self) -> NDArray[np.intp]:
+        """Each step's place in `task_ids`."""
+        return self.rows["task_id"].rle_id().to_numpy().astype(np.intp)
+
+    @cached_property
+    def starts(self) -> NDArray[np.intp]:
+        """The row at which each episode begins."""
+        return np.flatnonzero(self.rows.select(~_same_as_previous(*EPISODE)).to_series().to_numpy())
+
+    @cached_property
+    def episode(self) -> NDArray[np.intp]:
+        """Each step's place in `starts`."""
+        return np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
+
+    @property
+    def step(self) -> NDArray[np.int64]:
+        return self.rows["step"].to_numpy()
+
+    @cached_property
+    def success(self) -> NDArray[np.bool_]:
+        return self.rows["success"].to_numpy()
+
+    @cached_property
+    def withheld(self) -> NDArray[np.bool_]:
+        return self.rows["withheld"].to_numpy()
+
+    def score(self, name: str) -> NDArray[np.float64]:
+        """NaN where a step has none."""
+        if name not in self.kinds:
+            advice = did_you_mean(name, self.kinds) if self.kinds else "It has no scores at all."
+            raise InputError(f"{self.source.path} has no score {name!r}. {advice}")
+        return self.rows[score_column(name)].to_numpy()
+
+    def where(self, keep: pl.Expr) -> Self:
+        return replace(self, rows=self.rows.filter(keep))
+
+
+def checked(log: Log) -> Log:
+    """Put a reader's rows in order, and refuse those that contradict each other."""
+    rows, source = log.rows, log.source
+    if rows.is_empty():
+        lost = f" ({log.lost.total()} were lost)" if log.lost else ""
+        raise InputError(f"{source.path} holds no episode with a step{lost}.")
+    if rows["task_id"].is_null().all():
+        rows = _a_task_each(rows, log.kinds)
+    if (row := first(rows, pl.col("task_id").is_null())) is not None:
+        raise source.error(row["line"], "there is no task_id here, though there is elsewhere. Fill it in.")
+    rows = rows.sort(*EPISODE, "step", "line").with_columns(earlier=pl.col("line").shift())
+    for clash, message in (
+        (_same_as_previous(*EPISODE, "step"), "has step {step} twice: here and at {earlier}"),
+        (
+            _same_as_previous(*EPISODE) & ~_same_as_previous("success"),
+            "has two outcomes: one here and the other at {earlier}",
+        ),
+    ):
+        if (row := first(rows, clash)) is not None:
+            fault = message.format(step=row["step"], earlier=f"{source.unit} {row['earlier']}")
+            raise source.error(
+                row["line"],
+                f"task {row['task_id']!r}, attempt {row['attempt']!r} {fault}. Remove the wrong one, "
+                "or tell them apart with --column attempt=NAME, --column step=NAME or --by NAME.",
+            )
+    notes = log.notes
+    if rows["step"].min() == 1:
+        rows = rows.with_columns(pl.col("step") - 1)
+        notes += ("Steps are numbered from 1, so step 1 is taken as the first.",)
+    return replace(log, rows=rows.drop("earlier").rechunk(), notes=notes)
+
+
+def guess_kind(scores: pl.Series) -> ScoreKind:
+    """For a score that its file doesn't describe."""
+    return ScoreKind(probability=bool(scores.drop_nans().is_between(0, 1).all()))
+
+
+def first(rows: pl.DataFrame, fault: pl.Expr) -> dict | None:
+    """The earliest row in the file that has the fault."""
+    faulty = rows.filter(fault)
+    return None if faulty.is_empty() else faulty.bottom_k(1, by="line").row(0, named=True)
+
+
+def _same_as_previous(*columns: str) -> pl.Expr:
+    return pl.all_horizontal(pl.col(name).eq_missing(pl.col(name).shift()) for name in columns)
+
+
+def _a_task_each(rows: pl.DataFrame, kinds: Mapping[str, ScoreKind]) -> pl.DataFrame:
+    """Name each record's task after the content, so that order is moot and unrelated files share no task."""
+    content = ["success", *map(score_column, kinds)]
+    rows = rows.sort("group", "step", *content, "line")
+    digest = sha256(rows.select(content).cast(pl.Float64).to_numpy().tobytes()).hexdigest()[:8]
+    number = pl.int_range(pl.len()).first().over("line")
+    return rows.with_columns(task_id=pl.format(f"{digest}-{{}}", number))

@@ -1,0 +1,136 @@
+"""An evaluation on one screen."""
+
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console
+from rich.text import Text
+
+from .protocol import Estimates
+from .resampling import Estimate
+from .result import Evaluation, RunResult
+from .terminal import plain, print_table
+
+LABELS = {
+    "auroc": "AUROC, pooled",
+    "auroc_between_task": "  between tasks",
+    "auroc_within_task": "  within a task",
+    "auroc_depth_matched": "  depth-matched",
+    "brier": "Brier score",
+    "ece": "ECE",
+    "ece_if_calibrated": "  if calibrated",
+    "aurc": "Risk-coverage area",
+    "top10_success": "Top-10% success",
+}
+WINDOW_LABELS = {"all": "all steps", "early": "steps 0-2", "first": "step 0"}
+BASELINE_LABELS = {"constant": "constant", "depth": "depth alone", "depth_with_length": "depth + length*"}
+LOOKS_AHEAD = "* Uses the episode's final length, so it is a warning line, not an estimator."
+
+
+def print_summary(result: Evaluation, console: Console | None = None) -> None:
+    console = console or Console()
+    for label, run in result.runs.items():
+        console.print(plain(label, "bold") + plain(f": {describe_run(run)}"))
+    console.print()
+    if len(result.estimators) == 1 and len(result.runs) == 1:
+        _print_in_depth(console, *result.estimators.values(), *result.runs.values())
+    else:
+        _print_side_by_side(console, result)
+    _print_differences(console, result)
+    console.print()
+    alike: dict[str, list[str]] = {}
+    for name, verdict in result.verdicts.items():
+        alike.setdefault(verdict.text, []).append(name)
+    for text, names in alike.items():
+        console.print(plain(", ".join(names), "bold") + plain(f": {text}"))
+    for note in all_notes(result):
+        console.print(plain(note, "dim"))
+
+
+def describe_run(run: RunResult) -> str:
+    counts = {"task": run.tasks, "episode": run.episodes, "step": run.steps}
+    if run.steps == run.episodes:
+        del counts["step"]
+    sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    return f"{sizes}; success {_short(run.success_rate)}"
+
+
+def all_notes(result: Evaluation) -> Iterator[str]:
+    yield from dict.fromkeys(verdict.advice for verdict in result.verdicts.values() if verdict.advice)
+    for name, windows in result.estimators.items():
+        if share := windows["all"]["unreadable"].value:
+            yield f"{name}: {100 * share:.3g}% of steps have no readable score, and are left out."
+    if any(not each.shared_tasks for each in result.differences):
+        yield "Runs that share no task_id have no paired difference."
+    yield from result.notes
+
+
+def _print_in_depth(console: Console, windows: Estimates, run: RunResult) -> None:
+    one_step = run.steps == run.episodes
+    shown = {"all": WINDOW_LABELS["all"]} if one_step else WINDOW_LABELS
+    beside = {
+        "auroc_depth_matched": [("auroc", "depth"), ("auroc", "depth_with_length")] * (not one_step),
+        "brier": [("brier", "constant")] + [("brier", "depth")] * (not one_step),
+    }
+    rows: list[list[str | Text]] = []
+    for metric, label in LABELS.items():
+        rows.append([label, *(_short(windows[window][metric]) for window in shown)])
+        for of, baseline in beside.get(metric, []):
+            cells = [_short(run.baselines[baseline][window][of]) for window in shown]
+            rows.append([plain(cell, "dim") for cell in (f"  {BASELINE_LABELS[baseline]}", *cells)])
+    print_table(console, ["[95% interval]", *shown.values()], rows)
+    if not one_step:
+        console.print(plain(LOOKS_AHEAD, "dim"))
+
+
+def _print_side_by_side(console: Console, result: Evaluation) -> None:
+    """The baselines are the first run's; the report and the JSON have every run's."""
+    label, run = next(iter(result.runs.items()))
+    one_step = run.steps == run.episodes
+    columns = _columns(result)
+    rows: list[list[str | Text]] = [
+        [name, *_cells(each, columns)] for name, each in result.estimators.items()
+    ]
+    for name in ["constant"] if one_step else BASELINE_LABELS:
+        cells = BASELINE_LABELS[name], *_cells(run.baselines[name], columns)
+        rows.append([plain(cell, "dim") for cell in cells])
+    print_table(console, ["[95% interval]", *columns], rows)
+    if len(result.runs) > 1:
+        console.print(plain(f"The baselines are on the episodes of {label}.", "dim"))
+    if not one_step:
+        console.print(plain(LOOKS_AHEAD, "dim"))
+
+
+def _print_differences(console: Console, result: Evaluation) -> None:
+    paired = [each for each in result.differences if each.shared_tasks]
+    if not paired:
+        return
+    reference = paired[0].reference
+    paired = [each for each in paired if each.reference == reference]
+    columns = _columns(result)
+    header = [f"less {reference}", *columns]
+    rows = [[each.name, *_cells(each.windows, columns)] for each in paired]
+    if any(each.success_rate != Estimate(0.0, 0.0, 0.0) for each in paired):
+        # The third figure gives way, so that the table still fits.
+        header[-1] = "Success"
+        for row, each in zip(rows, paired, strict=True):
+            row[-1] = _short(each.success_rate)
+    console.print()
+    print_table(console, header, rows)
+
+
+def _columns(result: Evaluation) -> dict[str, tuple[str, str]]:
+    foresight = any(run.steps > run.episodes > run.tasks for run in result.runs.values())
+    third = (
+        {"Early, depth-matched": ("early", "auroc_depth_matched")} if foresight else {"ECE": ("all", "ece")}
+    )
+    return {"Brier score": ("all", "brier"), "AUROC": ("all", "auroc"), **third}
+
+
+def _cells(windows: Estimates, columns: Mapping[str, tuple[str, str]]) -> list[str]:
+    found = (windows.get(window, {}).get(metric) for window, metric in columns.values())
+    return [_short(estimate) if estimate else "" for estimate in found]
+
+
+def _short(estimate: Estimate) -> str:
+    """Without leading zeros, three intervals fit in 80 columns."""
+    return f"{estimate}".replace("0.", ".").replace(", ", ",")
