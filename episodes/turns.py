@@ -1,0 +1,46 @@
+"""An episode as tokens: what the model saw, and each choice that it made."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .records import Episode, LostEpisode
+
+Role = Literal["reasoning", "action", "tag", "number"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A token that the model chose. Forced tokens have no such record, and so earn no credit."""
+
+    index: int  # in the reply
+    role: Role
+    logprob: float  # in the distribution that it was drawn from
+    entropy: float  # of that distribution
+    options: tuple[int, ...] | None = None  # the tokens allowed here; None for the whole vocabulary
+    values: tuple[float, ...] = ()  # in a number: the confidence that each option stands for
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: tuple[int, ...]
+    reply: tuple[int, ...]
+    choices: tuple[Choice, ...]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    episode: Episode
+    turns: tuple[Turn, ...]  # one for each of the episode's steps
+
+
+@dataclass(frozen=True)
+class Group:
+    """Attempts at one task."""
+
+    attempts: tuple[Attempt, ...]
+    lost: tuple[LostEpisode, ...] = ()
+
+    @property
+    def episodes(self) -> list[Episode | LostEpisode]:
+        played = [attempt.episode for attempt in self.attempts]
+        return sorted([*played, *self.lost], key=lambda episode: episode.attempt)

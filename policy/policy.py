@@ -1,0 +1,129 @@
+"""The served policy: it answers many conversations at once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+
+from ..episodes.records import Provenance, Step
+from ..episodes.reply import parse_reply
+from ..episodes.turns import Turn
+from .cache import Memory
+from .chat import Chat, Context
+from .grammar import Draft, Grammar, Writer
+from .loading import adapter_digest
+from .network import Network, make_network
+from .prompt import Prompt
+from .sampling import Draw, Question, draw
+from .settings import SamplingSettings
+
+_TAG_ROOM = 32  # tokens for the tags and the number
+
+
+@dataclass(frozen=True)
+class Request:
+    context: Context  # the conversation before this observation
+    observation: str
+    admissible: Sequence[str] | None
+    steps_left: int
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True)
+class Answer:
+    step: Step
+    turn: Turn
+    context: Context  # the conversation with this reply in it
+
+
+@dataclass
+class _Writing:
+    """A reply under way."""
+
+    index: int
+    asked: Context
+    prompt: np.ndarray
+    draft: Draft
+    writer: Writer
+    question: Question
+    memory: Memory | None
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([self.prompt, np.array(self.draft.tokens, dtype=np.int64)])
+
+
+class Policy:
+    def __init__(
+        self,
+        model: PeftModel,
+        tokenizer: Any,
+        prompt: Prompt,
+        sampling: SamplingSettings,
+        batch_tokens: int = 4096,
+        cuda_graphs: bool = True,
+    ) -> None:
+        self.model, self.prompt, self.sampling = model, prompt, sampling
+        self.base: Any = model.get_base_model()
+        self._batch_tokens, self._cuda_graphs = batch_tokens, cuda_graphs
+        config = self.base.config.get_text_config()
+        limit = min(
+            sampling.context_tokens, getattr(config, "max_position_embeddings", sampling.context_tokens)
+        )
+        reply_room = sampling.reasoning_tokens + sampling.reply_tokens + _TAG_ROOM
+        self.chat = Chat(tokenizer, limit - reply_room, reasoning=sampling.reasoning_tokens > 0)
+        self.grammar = Grammar(self.chat, sampling)
+
+    @cached_property
+    def network(self) -> Network:
+        """Made on first use, since it takes over the model's attention, and the warm start needs the model's own."""
+        return make_network(self.model, self._batch_tokens, self._cuda_graphs)
+
+    def provenance(self, env: str = "", split: str = "") -> Provenance:
+        model = "+".join(filter(None, [self.base.name_or_path, adapter_digest(self.model)]))
+        return Provenance(model, self.prompt.digest, self.sampling.model_dump(), env, split)
+
+    def ask(
+        self, context: Context, observation: str, admissible: Sequence[str] | None, steps_left: int
+    ) -> Context:
+        message = self.prompt.message(observation, admissible, steps_left, first=not context.messages)
+        return self.chat.ask(context, message)
+
+    def answer(self, requests: Sequence[Request], draw_number: bool = False) -> Iterator[tuple[int, Answer]]:
+        """Yield each request's index and answer as soon as it is written, while the others go on."""
+        writing = [self._begin(index, request, draw_number) for index, request in enumerate(requests)]
+        while writing:
+            draws = self._draw(writing, [requests[reply.index].rng.random() for reply in writing])
+            unfinished = []
+            for reply, drawn in zip(writing, draws, strict=True):
+                try:
+                    reply.question = reply.writer.send(drawn)
+                    unfinished.append(reply)
+                except StopIteration:
+                    yield reply.index, self._finish(reply, requests[reply.index].observation)
+            writing = unfinished
+
+    def _begin(self, index: int, request: Request, draw_number: bool) -> _Writing:
+        asked = self.ask(request.context, request.observation, request.admissible, request.steps_left)
+        draft = Draft()
+        writer = self.grammar.write(draft, request.admissible, draw_number)
+        return _Writing(index, asked, np.array(asked.tokens), draft, writer, next(writer), asked.memory)
+
+    @torch.inference_mode()
+    def _draw(self, writing: list[_Writing], luck: list[float]) -> list[Draw]:
+        states, memories = self.network.read_on([w.tokens for w in writing], [w.memory for w in writing])
+        for reply, memory in zip(writing, memories, strict=True):
+            reply.memory = memory
+        return draw(self.network.head, states, [reply.question for reply in writing], luck)
+
+    def _finish(self, reply: _Writing, observation: str) -> Answer:
+        turn = Turn(reply.asked.tokens, tuple(reply.draft.tokens), tuple(reply.draft.choices))
+        context = self.chat.answer(reply.asked, turn.reply, reply.memory)
+        parsed = parse_reply(context.messages[-1])
+        return Answer(
+            Step(observation, parsed.action, parsed.confidence, reply=context.messages[-1]), turn, context
+        )
