@@ -41,6 +41,7 @@ class Scene:
     admissible: Sequence[str] | None = None  # every valid action, or None where they can't be listed
     over: bool = False
     success: bool = False
+    timed_out: bool = False  # it is over because of a limit of the game's own
 
 
 class TaskEnv(gymnasium.Env[str, str], ABC):
@@ -92,8 +93,9 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
             raise ResetNeeded("No episode is under way. Call reset() first.")
         scene = self.act(action)
         self._steps_left = 0 if scene.over else self._steps_left - 1
-        truncated = self._steps_left == 0 and not scene.over
-        return scene.text, float(scene.success), scene.over, truncated, self._info(scene)
+        terminated = scene.over and not scene.timed_out
+        truncated = self._steps_left == 0 and not terminated
+        return scene.text, float(scene.success), terminated, truncated, self._info(scene)
 
     @cached_property
     def _known_tasks(self) -> frozenset[str]:

@@ -13,7 +13,7 @@ from ..splits import check_split, seed_for
 from .games import Recipe, find_games
 
 _REQUESTED = textworld.EnvInfos(admissible_commands=True, policy_commands=True, won=True, lost=True)
-_BANNER = re.compile(r"\A[\s_|\\/$]*\$")
+_BANNER = re.compile(r"\A[\s_|\\/$>]*\$")
 _STATUS_LINE = re.compile(r"\n>[^\n]*\Z")
 _CLOSING_MENU = re.compile(r"Would you like to RESTART.*", re.DOTALL)
 

@@ -87,7 +87,9 @@ def find_games(folder: Path, split: str) -> dict[str, Path]:
 
 def _check_story(story: Path) -> None:
     if not story.with_suffix(".json").is_file():
-        raise EnvError(f"{story}: the .json file that tw-make wrote with it is missing. Put it beside the game.")
+        raise EnvError(
+            f"{story}: the .json file that tw-make wrote with it is missing. Put it beside the game."
+        )
     # The interpreter ends the process on a bad story. Its header gives the version, and the length in eights.
     with story.open("rb") as file:
         header = file.read(64)

@@ -1,0 +1,74 @@
+"""Any Gymnasium environment with text in and out, made to look like ours."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from .base import Scene, TaskEnv
+from .errors import EnvError
+from .splits import check_split, seed_for, split_of
+
+_SEEDED_TASKS = 10_000  # a split, where the environment lists no tasks and each seed is one
+
+
+class CustomEnv(TaskEnv):
+    """`is_split` says that `env` was made for this split, so that all its tasks belong here."""
+
+    def __init__(self, env: gymnasium.Env, name: str, split: str, is_split: bool, max_steps: int) -> None:
+        super().__init__(max_steps)
+        self._env, self._name = env, name
+        self.instructions = getattr(env.unwrapped, "instructions", "")
+        self.version = f"{name} {getattr(env.unwrapped, 'version', '')}".strip()
+        listed = getattr(env.unwrapped, "task_ids", None)
+        self._listed = None if listed is None else {str(task): task for task in listed}
+        if self._listed is None or not is_split:
+            check_split(split)
+        if self._listed is None:
+            self.task_ids = tuple(f"seed-{seed_for(split, index)}" for index in range(_SEEDED_TASKS))
+        else:
+            self.task_ids = tuple(task for task in self._listed if is_split or split_of(task) == split)
+        if not self.task_ids:
+            raise EnvError(
+                f"{name}: none of its tasks is in the {split} split. Add tasks, or take a `split` argument "
+                "and list that split's tasks in `task_ids`."
+            )
+
+    def begin(self, task_id: str) -> Scene:
+        if self._listed is None:
+            observation, info = self._env.reset(seed=int(task_id.removeprefix("seed-")))
+        else:
+            seed = int(self.np_random.integers(2**31))
+            observation, info = self._env.reset(seed=seed, options={"task_id": self._listed[task_id]})
+        return Scene(self._text(observation), info.get("admissible"))
+
+    def act(self, action: str) -> Scene:
+        observation, _, terminated, truncated, info = self._env.step(action)
+        over = bool(terminated or truncated)
+        success = info.get("success", info.get("is_success", None if over else False))
+        if not isinstance(success, bool | int | float | np.bool_ | np.number) or success not in (0, 1):
+            raise EnvError(
+                f"{self._name}: can't tell whether the episode succeeded, since info['success'] is {success!r}. "
+                "Set it to True or False on the last step. A reward doesn't say what counts as success."
+            )
+        return Scene(
+            self._text(observation), info.get("admissible"), over, bool(success), over and not terminated
+        )
+
+    def oracle(self) -> str | None:
+        if not hasattr(self._env.unwrapped, "oracle"):
+            raise EnvError(
+                f"{self._name} has no oracle() to warm-start from. Add one, or set warmup.steps=0."
+            )
+        return self._env.get_wrapper_attr("oracle")()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _text(self, observation: Any) -> str:
+        if not isinstance(observation, str):
+            raise EnvError(
+                f"{self._name}: its observation is a {type(observation).__name__}, and the agent reads text. "
+                "Describe it as a string, for instance in a gymnasium.ObservationWrapper."
+            )
+        return observation

@@ -1,0 +1,82 @@
+"""From an environment's name and options to the environment."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from .base import TaskEnv
+from .custom import CustomEnv
+from .errors import EnvError
+
+BUILT_IN = {
+    "textworld": "foresay/TextWorld-v0",
+    "alfworld": "foresay/ALFWorld-v0",
+    "webshop": "foresay/WebShop-v0",
+}
+_DEFAULT_STEPS = 30
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """Enough to make an environment, in this process or another."""
+
+    spec: EnvSpec
+    options: Mapping[str, Any]
+
+    @classmethod
+    def find(cls, name: str, options: Mapping[str, Any]) -> "EnvRecipe":
+        """`name` is one of ours, `module:Class`, a Gymnasium id, or `module:id` if importing registers it."""
+        module, _, member = BUILT_IN.get(name.lower(), name).rpartition(":")
+        try:
+            members = vars(import_module(module)) if module else {}
+        except ImportError as error:
+            raise EnvError(
+                f"env.name: can't import {module!r}: {error}. Install it, or run from its folder."
+            ) from error
+        if callable(members.get(member)):
+            return cls(EnvSpec(member, entry_point=name), options)
+        if member not in gymnasium.registry:
+            raise EnvError(
+                f"env.name: there is no environment {member!r}. {_nearest(member, [*members, *BUILT_IN, *gymnasium.registry])}"
+            )
+        return cls(gymnasium.registry[member], options)
+
+    @property
+    def module(self) -> str:
+        entry = self.spec.entry_point
+        return entry.partition(":")[0] if isinstance(entry, str) else entry.__module__
+
+    def make(self, split: str) -> TaskEnv:
+        entry: Any = self.spec.entry_point
+        parameters = inspect.signature(
+            load_env_creator(entry) if isinstance(entry, str) else entry
+        ).parameters
+        arguments = {**self.options, "split": split}
+        for ours in ("split", "max_steps"):
+            if ours not in parameters:
+                arguments.pop(ours, None)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for option in arguments.keys() - parameters.keys():
+                raise EnvError(
+                    f"env.{option}: {self.spec.id} has no such option. {_nearest(option, [*parameters, 'name', 'max_steps'])}"
+                )
+        env = gymnasium.make(
+            replace(self.spec, max_episode_steps=None, disable_env_checker=True), **arguments
+        )
+        if isinstance(env.unwrapped, TaskEnv):
+            env.unwrapped.max_steps = self.options.get("max_steps", env.unwrapped.max_steps)
+            return env.unwrapped
+        own_limit = self.spec.max_episode_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
+        return CustomEnv(
+            env, self.spec.id, split, "split" in parameters, self.options.get("max_steps", own_limit)
+        )
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    return f"The nearest is {get_close_matches(name, known, n=1, cutoff=0)[0]!r}."
