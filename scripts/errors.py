@@ -13,7 +13,7 @@ def run_plainly(command: Callable[[], object]) -> None:
     except Exception as error:
         from ..envs.errors import EnvError  # importing it loads Gymnasium, so only once something has failed
 
-        if not isinstance(error, InputError | EnvError | OSError):
+        if not isinstance(error, InputError | EnvError | OSError | FloatingPointError):
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

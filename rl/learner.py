@@ -1,0 +1,144 @@
+"""One update: rows in, new weights out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..episodes.turns import Group
+from ..policy.loading import trainable
+from ..policy.policy import Policy
+from ..policy.scoring import read_tokens, score
+from .credit import Row, credit
+from .losses import clipped_loss, kl_loss, number_loss
+from .ranks import Ranks
+from .settings import Settings
+
+
+class Learner:
+    """The weights that the policy has when this is made are the reference for the KL penalty."""
+
+    def __init__(self, policy: Policy, settings: Settings, ranks: Ranks) -> None:
+        self.policy, self._settings, self._ranks = policy, settings, ranks
+        self.weights = trainable(policy.model)
+        self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=0.0, fused=True)
+        self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
+        if settings.compute.gradient_checkpointing:
+            policy.base.gradient_checkpointing_enable({"use_reentrant": False})
+            for layer in policy.model.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.training = True  # for this layer alone, so that dropout inside it stays off
+
+    def update(self, groups: Sequence[Group], iteration: int) -> dict[str, float | None]:
+        """Learn from this process's groups, and from the others' through their gradients."""
+        train = self._settings.train
+        rows = [row for group in groups for row in credit(group, self._settings)]
+        episodes = self._ranks.total(Counter(episodes=sum(len(group.attempts) for group in groups)))[
+            "episodes"
+        ]
+        rate = train.learning_rate * (1 - 0.9 * min(iteration / (train.decay_iterations or float("inf")), 1))
+        self.optimizer.param_groups[0]["lr"] = rate
+
+        tally: Counter[str] = Counter()
+        norms = []
+        for _ in range(train.epochs):
+            tally.update(self.accumulate(rows, episodes))
+            norms.append(self._step(iteration))
+        tally = self._ranks.total(tally)
+
+        def per(name: str, count: str) -> float | None:
+            return tally[name] / tally[count] if tally[count] else None
+
+        return {
+            "loss": tally["loss"] / train.epochs,
+            "number_entropy": per("number_entropy", "numbers"),
+            "kl": per("kl", "actions") if train.kl else None,
+            "clipped": per("clipped", "actions"),
+            "logprob_gap": per("logprob_gap", "choices"),
+            "grad_norm": max(norms),
+            "learning_rate": rate,
+        }
+
+    def accumulate(self, rows: Sequence[Row], episodes: int) -> Counter[str]:
+        """Leave this process's part of the gradient in the weights' `grad`.
+
+        Every term is divided by the update's number of episodes, however the rows are batched or shared out.
+        """
+        for weight in self.weights.values():
+            weight.grad = torch.zeros_like(weight)
+        tally: Counter[str] = Counter()
+        for batch in self.policy.network.batches([read_tokens(row.turn) for row in rows]):
+            loss, counts = self._loss([rows[index] for index in batch])
+            (loss / episodes).backward()
+            tally.update({"loss": loss.item() / episodes, **counts})
+        return tally
+
+    def _loss(self, rows: list[Row]) -> tuple[Tensor, dict[str, Any]]:
+        train, reward = self._settings.train, self._settings.reward
+        network, temperature, turns = (
+            self.policy.network,
+            self.policy.sampling.temperature,
+            [r.turn for r in rows],
+        )
+        reference = None
+        if train.kl:
+            with self._as_reference():
+                reference = score(network, turns, temperature).logprobs
+        scores = score(network, turns, temperature)
+
+        as_tensor, width = scores.logprobs.new_tensor, scores.options.shape[1]
+        sampled = as_tensor([choice.logprob for turn in turns for choice in turn.choices])
+        advantages = as_tensor([advantage for row in rows for advantage in row.advantages])
+        payoffs = [payoff for row in rows for payoff in row.payoffs]
+        is_number = as_tensor([bool(payoff) for payoff in payoffs], dtype=torch.bool)
+        acted, numbers = scores.logprobs[~is_number], scores.options[is_number]
+        table = as_tensor([payoff + (0.0,) * (width - len(payoff)) for payoff in payoffs if payoff])
+
+        for_actions, clipped = clipped_loss(acted, sampled[~is_number], advantages[~is_number], train.clip)
+        for_numbers = number_loss(numbers, table.view_as(numbers), reward.entropy)
+        kl = as_tensor(0.0) if reference is None else kl_loss(acted, reference[~is_number]).sum()
+        counts = {
+            "choices": len(sampled),
+            "actions": len(acted),
+            "numbers": len(numbers),
+            "logprob_gap": (scores.logprobs - sampled).abs().sum().item(),
+            "number_entropy": -(numbers.exp() * numbers).sum().item(),
+            "clipped": clipped.sum().item(),
+            "kl": kl.item(),
+        }
+        return for_actions.sum() + reward.weight * for_numbers.sum() + train.kl * kl, counts
+
+    def _step(self, iteration: int) -> float:
+        # One collective an update, so a process with few rows never waits on another's micro-batches.
+        weights = list(self.weights.values())
+        total = self._ranks.sum(torch.cat([weight.grad.flatten() for weight in weights]))  # type: ignore
+        for weight, gradient in zip(
+            weights, total.split([weight.numel() for weight in weights]), strict=True
+        ):
+            weight.grad = gradient.view_as(weight)
+        norm = torch.nn.utils.clip_grad_norm_(weights, self._settings.train.max_grad_norm)
+        if not norm.isfinite():
+            raise FloatingPointError(
+                f"The gradient of iteration {iteration + 1} is not finite, so it was not applied and the "
+                "checkpoints are sound. Start a run with a lower train.learning_rate, or model.dtype=float32."
+            )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.policy.network.cache.forget()
+        return norm.item()
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        current = [weight.data for weight in self.weights.values()]
+        try:
+            for weight, reference in zip(self.weights.values(), self._reference, strict=True):
+                weight.data = reference
+            with torch.no_grad():
+                yield
+        finally:
+            for weight, data in zip(self.weights.values(), current, strict=True):
+                weight.data = data

@@ -1,0 +1,44 @@
+"""Every random draw comes from (seed, purpose, position), never from a generator that is carried along.
+
+So neither the number of processes nor a resume changes a run, and a checkpoint needs no random state.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum, auto
+
+import numpy as np
+
+Seed = tuple[int, ...]
+
+
+class Purpose(IntEnum):
+    ORDER = auto()
+    WARMUP = auto()
+    TRAIN = auto()
+    TEST = auto()
+
+
+def shuffled_tasks(task_ids: Sequence[str], seed: int, start: int, count: int) -> list[str]:
+    """A stretch of an endless stream in which each task comes once an epoch."""
+    size = len(task_ids)
+    epochs = range(start // size, (start + count - 1) // size + 1)
+    orders = {
+        epoch: np.random.default_rng((seed, Purpose.ORDER, epoch)).permutation(size) for epoch in epochs
+    }
+    return [task_ids[orders[place // size][place % size]] for place in range(start, start + count)]
+
+
+def warmup_tasks(task_ids: Sequence[str], seed: int, count: int) -> list[str]:
+    """From the end of the first epoch, so that training meets the games it was shown as late as it can."""
+    backwards = shuffled_tasks(task_ids, seed, 0, len(task_ids))[::-1]
+    return [backwards[place % len(backwards)] for place in range(count)]
+
+
+def training_tasks(task_ids: Sequence[str], seed: int, iteration: int, count: int) -> list[tuple[str, Seed]]:
+    tasks = shuffled_tasks(task_ids, seed, iteration * count, count)
+    return [(task_id, (seed, Purpose.TRAIN, iteration, slot)) for slot, task_id in enumerate(tasks)]
+
+
+def judged_tasks(task_ids: Sequence[str], seed: int, count: int) -> list[tuple[str, Seed]]:
+    """The same tasks whatever the seed, so that runs can be compared task by task."""
+    return [(task_id, (seed, Purpose.TEST, 0, slot)) for slot, task_id in enumerate(task_ids[:count])]

@@ -1,0 +1,127 @@
+"""A run's settings, with each one's meaning beside its default."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from ..envs.recipe import EnvRecipe
+from ..policy.settings import ModelSettings, SamplingSettings, Section
+
+
+class EnvSettings(Section):
+    """Any further setting in this section is passed to the environment's constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "textworld"
+    """`textworld`, `alfworld`, `webshop`, `module:Class` or a Gymnasium id."""
+    data: str | None = None
+    """The folder of the environment's files."""
+    max_steps: int | None = Field(None, ge=1)
+    """An episode that is still going after this many steps has failed. Unset: the environment's own limit."""
+
+    def recipe(self) -> EnvRecipe:
+        return EnvRecipe.find(self.name, self.model_dump(exclude={"name"}, exclude_none=True))
+
+
+class WarmupSettings(Section):
+    steps: int = Field(0, ge=0)
+    """Supervised updates on the oracle's episodes, before reinforcement learning."""
+    episodes: int = Field(8, ge=1)
+    """In each of those updates, over all processes."""
+    learning_rate: float = Field(2e-4, gt=0)
+    """At its peak. It falls to 0 by the last step."""
+
+
+class TrainSettings(Section):
+    iterations: int = Field(100, ge=0)
+    """Rounds of playing and updating."""
+    tasks: int = Field(8, ge=1)
+    """In each iteration, over all processes."""
+    attempts: int = Field(8, ge=1)
+    """At each task. Actions are judged against the others in this group."""
+    epochs: int = Field(1, ge=1)
+    """Updates on each iteration's episodes."""
+    learning_rate: float = Field(5e-5, gt=0)
+    """AdamW's, with no weight decay."""
+    decay_iterations: int | None = Field(None, ge=1)
+    """The learning rate falls to a tenth over this many iterations, and stays there. Unset: constant."""
+    clip: float = Field(0.2, gt=0)
+    """A token stops earning once its probability has moved by this share since it was sampled."""
+    kl: float = Field(0.0, ge=0)
+    """The penalty for leaving the policy that reinforcement learning began with. It spares the number."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """A longer gradient is scaled down to this."""
+
+
+class RewardSettings(Section):
+    design: Literal["brier", "log", "spherical"] = "brier"
+    """The scoring rule for the confidence."""
+    weight: float = Field(1.0, gt=0)
+    """Of the confidence's loss, entropy included, against the actions'."""
+    entropy: float = Field(0.05, ge=0)
+    """The bonus that keeps the distribution over numbers from settling early."""
+    format: float = Field(0.2, ge=0)
+    """The reward for a readable confidence, which goes to freely written tags."""
+
+
+class TestSettings(Section):
+    split: str = "test"
+    """Played before and after training. Use `validation` while choosing settings."""
+    tasks: int = Field(100, ge=1)
+    """The split's first so many, or all that it has."""
+    attempts: int = Field(4, ge=1)
+    """At each task."""
+
+
+class ComputeSettings(Section):
+    """These change speed and memory, and results only by rounding. A resumed run may change them."""
+
+    batch_episodes: int = Field(64, ge=1)
+    """Played at once by each process."""
+    batch_tokens: int = Field(4096, ge=1)
+    """In one forward or backward pass. One episode is never split."""
+    gradient_checkpointing: bool = False
+    """Saves most of an update's memory, for a second forward pass."""
+    cuda_graphs: bool = True
+    """Replay decode steps as graphs on CUDA."""
+    workers: bool = True
+    """Give each running episode's environment a process of its own."""
+    env_timeout: float = Field(120.0, gt=0)
+    """Seconds after which a worker counts as hung."""
+
+
+class LogSettings(Section):
+    """A resumed run may change these."""
+
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ("tensorboard",)
+    """Where metrics go, besides `metrics.jsonl`."""
+    checkpoint_every: int = Field(10, ge=1)
+    """Iterations."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """The latest so many."""
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the adapter's first weights, the order of tasks and every draw."""
+    control: Literal["format-only"] | None = None
+    """`format-only` is the same run with no loss on the number."""
+    model: ModelSettings
+    env: EnvSettings = EnvSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    warmup: WarmupSettings = WarmupSettings()
+    train: TrainSettings = TrainSettings()
+    reward: RewardSettings = RewardSettings()
+    test: TestSettings = TestSettings()
+    compute: ComputeSettings = ComputeSettings()
+    log: LogSettings = LogSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, by its dotted name."""
+        values: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json").items():
+            values |= (
+                {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+            )
+        return values

@@ -1,0 +1,120 @@
+"""The supervised warm start: imitate the oracle's actions, with numbers that know nothing."""
+
+import sys
+from collections.abc import Sequence
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from huggingface_hub import constants as hub
+from transformers import PrinterCallback, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from ..envs.base import Scene
+from ..episodes.errors import InputError
+from ..policy.chat import Context
+from ..policy.loading import precision
+from ..policy.policy import Policy
+from .arena import Arena, Split
+from .progress import progress
+from .ranks import Ranks
+from .seeds import Purpose, warmup_tasks
+from .settings import Settings
+
+Example = dict[str, list[int]]
+_IGNORED = -100
+
+
+def demonstrations(
+    policy: Policy, arena: Arena, split: Split, settings: Settings, ranks: Ranks
+) -> list[Example]:
+    tasks = warmup_tasks(split.task_ids, settings.seed, settings.warmup.steps * settings.warmup.episodes)
+    calls = ranks.share([(split.name, task_id, place) for place, task_id in enumerate(tasks)])
+    episodes = ranks.gather(list(progress(arena.each("demonstrate", calls), "oracle", len(calls))))
+    if not any(episodes):
+        raise InputError("The oracle gave no action on any task. Mend it, or set warmup.steps=0.")
+    if (missing := sum(not moves for moves in episodes)) and ranks.is_main:
+        print(f"The oracle gave nothing on {missing} of {len(episodes)} tasks.", file=sys.stderr)
+    rng = np.random.default_rng((settings.seed, Purpose.WARMUP))
+    return [
+        example for moves in episodes for example in to_examples(policy, moves or (), split.max_steps, rng)
+    ]
+
+
+def to_examples(
+    policy: Policy, moves: Sequence[tuple[Scene, str]], max_steps: int, rng: np.random.Generator
+) -> list[Example]:
+    """One sequence for the episode, and a further one wherever the context stops extending the last."""
+    examples: list[Example] = []
+    context = Context()
+    for index, (scene, action) in enumerate(moves):
+        asked = policy.ask(context, scene.text, scene.admissible, max_steps - index)
+        if not examples or asked.tokens[: len(context.tokens)] != context.tokens:
+            examples.append({"input_ids": [], "labels": []})
+        reasoning, reply = policy.grammar.demonstration(action, percent=int(rng.integers(100)))
+        context = policy.chat.answer(asked, reasoning + reply)
+        labels = examples[-1]["labels"]
+        labels += [_IGNORED] * (len(context.tokens) - len(reply) - len(labels)) + list(reply)
+        examples[-1]["input_ids"] = list(context.tokens)
+    return examples
+
+
+def warm_start(policy: Policy, examples: list[Example], settings: Settings, ranks: Ranks) -> None:
+    """Train the policy's adapter. TRL patches the model as it goes, so save the adapter and load it afresh."""
+    hub.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report its use over the network
+    warmup = settings.warmup
+    # An update is the same episodes however many processes share it, in batches that fit `batch_tokens`.
+    share, longest = warmup.episodes // ranks.count, max(len(example["input_ids"]) for example in examples)
+    fitting = max(1, settings.compute.batch_tokens // longest)
+    batch = max(size for size in range(1, fitting + 1) if share % size == 0)
+    ordered = [examples[place % len(examples)] for place in range(warmup.steps * warmup.episodes)]
+    with TemporaryDirectory() as scratch, progress(None, "warm start", warmup.steps) as bar:
+        config = SFTConfig(
+            scratch,
+            max_steps=warmup.steps,
+            per_device_train_batch_size=batch,
+            gradient_accumulation_steps=share // batch,
+            learning_rate=warmup.learning_rate,
+            warmup_steps=warmup.steps // 10,
+            train_sampling_strategy="sequential",
+            max_length=None,
+            pad_to_multiple_of=None,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            gradient_checkpointing=settings.compute.gradient_checkpointing,
+            bf16=False,  # `precision` sees to it
+            use_cpu=ranks.device.type == "cpu",
+            dataloader_pin_memory=False,
+            ddp_find_unused_parameters=False,
+            seed=settings.seed,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        config._n_gpu = min(config.n_gpu, 1)  # a lone process keeps to one GPU, however many it can see
+        trainer = _Trainer(
+            policy.model,
+            config,
+            train_dataset=Dataset.from_list(ordered),
+            processing_class=policy.chat.tokenizer,
+            callbacks=[_Advance(bar)],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+
+class _Trainer(SFTTrainer):
+    def compute_loss(self, model: Any, *arguments: Any, **options: Any) -> Any:
+        model.eval()  # no dropout, which would tie the result to the number of processes
+        with precision(self.model):
+            return super().compute_loss(model, *arguments, **options)
+
+
+class _Advance(TrainerCallback):
+    def __init__(self, bar: Any) -> None:
+        self._bar = bar
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._bar.update()

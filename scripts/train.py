@@ -1,0 +1,38 @@
+"""`foresay train`, also as `accelerate launch -m foresay.scripts.train`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .errors import run_plainly
+from .options import Assignments, quieten_libraries
+
+
+def train(
+    source: Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", help="Such as quickstart.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
+    assignments: Assignments = None,
+    control: Annotated[
+        str | None, typer.Option(metavar="format-only", help="The same run with no calibration signal.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in RUN, if there is one.")
+    ] = False,
+) -> None:
+    """Train an agent, and test its confidence on unseen tasks before and after."""
+    from ..rl.configure import load_settings, parse_overrides
+
+    settings = load_settings(source, parse_overrides(assignments) | ({"control": control} if control else {}))
+
+    from ..rl.train import train
+
+    quieten_libraries()
+    run = train(settings, out, resume=resume)
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(train)
+    run_plainly(app)
