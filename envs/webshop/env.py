@@ -1,0 +1,137 @@
+"""WebShop as a Gymnasium environment."""
+
+from collections.abc import Container
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..base import Scene, TaskEnv
+from ..cache import cache_folder
+from ..errors import EnvError
+from ..options import check_choice, check_counts
+from ..splits import check_split
+from . import pages
+from .catalogue import TaskIds
+from .files import SUFFIX_OF_CATALOGUE, ShopFiles, find_files
+from .generated import generated_files
+from .goals import KINDS, winning_options
+from .indexing import FORMAT, SPLIT_RULES, open_catalogue
+from .nouns import plain_nouns, spacy_nouns
+from .oracle import next_action
+from .reward import Judge
+from .visit import Visit
+
+_GENERATED_PRODUCTS = 1000
+
+
+class WebShopEnv(TaskEnv):
+    """The shop in the folder `data`, a fetched `catalogue`, or with neither a generated one.
+
+    A purchase's reward is the original's score, from 0 to 1. Success is a score of 1.
+    """
+
+    instructions = (
+        "You are shopping. Buy a product that fits the instruction. Use `search[words]` to search, and "
+        "`click[label]` to open a product by its id, choose an option or press a button. "
+        "Choose the options asked for, then `click[Buy Now]`."
+    )
+
+    def __init__(
+        self,
+        *,
+        data: str | Path | None = None,
+        split: str = "train",
+        max_steps: int = 15,
+        catalogue: str | None = None,
+        products: int | None = None,
+        goals: str = "synthetic",
+        split_by: str = "product",
+        results_per_page: int = 10,
+        style: str = "text",
+        nouns: str = "plain",
+        show_score: bool = False,
+    ) -> None:
+        super().__init__(max_steps)
+        check_split(split)
+        check_counts(max_steps=max_steps, results_per_page=results_per_page)
+        check_choice("goals", goals, KINDS)
+        check_choice("split_by", split_by, SPLIT_RULES)
+        check_choice("style", style, pages.STYLES)
+        check_choice("nouns", nouns, ("plain", "spacy"))
+        check_choice("show_score", show_score, (False, True))
+        noun_finder = spacy_nouns() if nouns == "spacy" else plain_nouns
+        files = _shop_files(data, catalogue, products)
+        self.catalogue = open_catalogue(files)
+        self._tasks = self.task_ids = TaskIds(self.catalogue, goals, split_by, split)
+        if not self.task_ids:
+            raise EnvError(
+                f"{files.products} gives no {goals} goal in the {split} split. Use a larger catalogue"
+                + (", with items_human_ins.json beside it." if goals == "human" else ".")
+            )
+        self.version = f"webshop {FORMAT}, {style} pages, {nouns} nouns"
+        self._judge = _judge(tuple(self.catalogue.colours), noun_finder)
+        self._kind, self._page_size, self._style, self._show_score = (
+            goals,
+            results_per_page,
+            style,
+            show_score,
+        )
+
+    def begin(self, task_id: str) -> Scene:
+        place = self._tasks.locate(task_id)
+        assert place is not None  # reset() has checked it
+        self._visit = Visit(self.catalogue, self.catalogue.goal(self._kind, *place), self._page_size)
+        self._score = 0.0
+        return self._scene()
+
+    def act(self, action: str) -> Scene:
+        visit = self._visit
+        visit.act(action)
+        if not visit.bought or visit.product is None:
+            return self._scene()
+        self._score = score = self._judge.score(visit.goal, visit.product, visit.chosen.values())
+        shown = self._show_score
+        page = (
+            pages.closing_page_with_score(visit.product, visit.chosen, score)
+            if shown
+            else pages.closing_page()
+        )
+        return Scene(pages.render(page, self._style), admissible=(), over=True, success=score == 1)
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        text, _, over, truncated, info = super().step(action)
+        return text, self._score, over, truncated, info
+
+    def oracle(self) -> str | None:
+        goal = self._visit.goal
+        options = winning_options(goal, self._judge)
+        if (
+            self._visit.bought
+            or options is None
+            or self._judge.score(goal, goal.product, options.values()) < 1
+        ):
+            return None
+        return next_action(self._visit, options)
+
+    @property
+    def _known_tasks(self) -> Container[str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._tasks  # too many for a set
+
+    def _scene(self) -> Scene:
+        clicks = [f"click[{label}]" for label in self._visit.labels]
+        return Scene(pages.render(self._visit.page, self._style), clicks or None)
+
+
+_judge = cache(Judge)  # environments then share its memory of which options match
+
+
+def _shop_files(data: str | Path | None, catalogue: str | None, products: int | None) -> ShopFiles:
+    if data is None and catalogue is None:
+        products = _GENERATED_PRODUCTS if products is None else products
+        check_counts(products=products)
+        return generated_files(products)
+    if products is not None:
+        raise EnvError("`products` sizes the generated shop. Leave it out when `data` or `catalogue` is set.")
+    if catalogue is not None:
+        check_choice("catalogue", catalogue, SUFFIX_OF_CATALOGUE)
+    return find_files(cache_folder("webshop") if data is None else Path(data).expanduser(), catalogue)

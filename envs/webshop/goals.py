@@ -1,0 +1,60 @@
+"""Making goals from requests, and finding the options that win them."""
+
+import random
+from collections.abc import Sequence
+from itertools import product as combinations
+from math import prod
+
+from .pages import option_names
+from .records import Goal, Product, Request, WantedOption
+from .reward import Judge
+
+KINDS = ("synthetic", "human")
+_NO_CAP = 1_000_000.0
+
+
+def draw_price_cap(price: float, draws: random.Random) -> float:
+    above = [cap for cap in range(10, 1000, 10) if cap > price][:4]
+    return float(max(draws.sample(above, 2))) if len(above) >= 2 else _NO_CAP
+
+
+def count_goals(product: Product, requests: Sequence[Request]) -> int:
+    synthetic = requests[0].options is None
+    return prod(map(len, product.options.values())) if synthetic else len(requests)
+
+
+def make_goal(product: Product, requests: Sequence[Request], caps: Sequence[float], number: int) -> Goal:
+    """A product's goals are numbered from 0 in the original's order."""
+    options: list[WantedOption]
+    if requests[0].options is None:
+        request, cap, pairs = requests[0], caps[0], []
+        for name in sorted(product.options, reverse=True):
+            number, position = divmod(number, len(product.options[name]))
+            pairs.insert(0, (name, product.options[name][position]))
+        options = list(pairs)
+        text = request.text + (" with " + ", and ".join(map(": ".join, pairs)) if pairs else "")
+    else:
+        request, cap = requests[number], caps[number]
+        options, text = list(request.options or ()), request.text
+    if cap != _NO_CAP:
+        text += f", and price lower than {cap:.2f} dollars"
+    return Goal(product, text, request.attributes, options, cap)
+
+
+def winning_options(goal: Goal, judge: Judge, names: dict[str, str] | None = None) -> dict[str, str] | None:
+    """The values to select, by option name, that meet every wanted option on the goal's own product.
+
+    A synthetic goal spells its values out, and counts as won only by those very values.
+    """
+    names = option_names(goal.product) if names is None else names
+    candidates = [
+        [wanted[1]] * (wanted[1] in names)
+        if isinstance(wanted, tuple)
+        else sorted((value for value in names if judge.satisfies(value, wanted)), key=wanted.__ne__)
+        for wanted in goal.options
+    ]
+    for values in combinations(*candidates):
+        chosen = {names[value]: value for value in values}
+        if all(any(judge.satisfies(value, wanted) for value in chosen.values()) for wanted in goal.options):
+            return chosen
+    return None
