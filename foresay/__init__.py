@@ -7,6 +7,7 @@ from typing import Any
 _HOMES = {
     "Agent": "rl.agent",
     "evaluate": "evaluation.evaluate",
+    "fetch_data": "envs.data",
     "rollout": "rl.rollout",
     "train": "rl.train",
 }

@@ -2,6 +2,7 @@
 
 import typer
 
+from .data import data
 from .errors import run_plainly
 from .evaluate import evaluate
 
@@ -13,6 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(evaluate)
+app.command()(data)
 
 
 @app.callback()

@@ -12,7 +12,7 @@ from ..options import check_choice, check_counts
 from ..splits import check_split
 from . import pages
 from .catalogue import TaskIds
-from .files import SUFFIX_OF_CATALOGUE, ShopFiles, find_files
+from .files import SUFFIX_OF_CATALOGUE, ShopFiles, catalogue_in, find_files
 from .generated import generated_files
 from .goals import KINDS, winning_options
 from .indexing import FORMAT, SPLIT_RULES, open_catalogue
@@ -134,4 +134,5 @@ def _shop_files(data: str | Path | None, catalogue: str | None, products: int | 
         raise EnvError("`products` sizes the generated shop. Leave it out when `data` or `catalogue` is set.")
     if catalogue is not None:
         check_choice("catalogue", catalogue, SUFFIX_OF_CATALOGUE)
-    return find_files(cache_folder("webshop") if data is None else Path(data).expanduser(), catalogue)
+    folder = cache_folder("webshop") / str(catalogue) if data is None else Path(data).expanduser()
+    return find_files(folder, catalogue or catalogue_in(folder))

@@ -20,6 +20,10 @@ from .records import Product, Request
 T = TypeVar("T")
 
 SUFFIX_OF_CATALOGUE = {"small": "_1000", "full": ""}
+COLOURS_URL = (
+    "https://raw.githubusercontent.com/princeton-nlp/WebShop/64fa2a5c15c7daa698b9ac93f5bb5437b634c9bd"
+    "/web_agent_site/engine/normalize.py"
+)
 _OPENERS: dict[str, Any] = {"": open, ".xz": lzma.open, ".gz": gzip.open}
 _UNLISTED_PRICE = 100.0
 
@@ -31,36 +35,37 @@ class ShopFiles(NamedTuple):
     colours: Path
 
 
-def find_files(folder: Path, catalogue: str | None) -> ShopFiles:
-    """With no `catalogue` named, the folder must hold just one."""
+def catalogue_in(folder: Path) -> str:
+    present = [name for name, end in SUFFIX_OF_CATALOGUE.items() if _find(folder, f"items_shuffle{end}.json")]
+    if len(present) > 1:
+        raise EnvError(f"{folder} holds both catalogues. Set `catalogue` to one of: {', '.join(present)}.")
+    return present[0] if present else "small"
 
-    def find(*names: str) -> Path | None:
-        paths = (folder / f"{name}{packing}" for name in names for packing in _OPENERS)
-        return next(filter(Path.is_file, paths), None)
 
-    def need(*names: str) -> Path:
-        if path := find(*names):
+def find_files(folder: Path, catalogue: str) -> ShopFiles:
+    def need(name: str) -> Path:
+        if path := _find(folder, name):
             return path
         raise EnvError(
-            f"{folder} has no {names[0]}. Run `foresay data webshop --catalogue {catalogue}` to fetch the "
+            f"{folder} has no {name}. Run `foresay data webshop --catalogue {catalogue}` to fetch the "
             f'official files, then set `catalogue` to "{catalogue}" and leave `data` unset.'
         )
 
-    if catalogue is None:
-        present = [name for name, end in SUFFIX_OF_CATALOGUE.items() if find(f"items_shuffle{end}.json")]
-        if len(present) > 1:
-            raise EnvError(
-                f"{folder} holds both catalogues. Set `catalogue` to one of: {', '.join(present)}."
-            )
-        catalogue = present[0] if present else "small"
     end = SUFFIX_OF_CATALOGUE[catalogue]
-    return ShopFiles(
-        products=need(f"items_shuffle{end}.json"),
-        attributes=need(f"items_ins_v2{end}.json"),
-        human_requests=find("items_human_ins.json"),
-        # The original keeps these words in its source, which lies beside the data folder of a checkout.
-        colours=need("color_words.json", "normalize.py", "../web_agent_site/engine/normalize.py"),
-    )
+    products, attributes = need(f"items_shuffle{end}.json"), need(f"items_ins_v2{end}.json")
+    # The original keeps these words in its source, which lies beside the data folder of a checkout.
+    colours = _find(folder, "color_words.json", "normalize.py", "../web_agent_site/engine/normalize.py")
+    if colours is None:
+        raise EnvError(
+            f"{folder} has no normalize.py, which lists the colour words that the reward uses. "
+            f"Save {COLOURS_URL} there, or run `foresay data webshop` to fetch everything."
+        )
+    return ShopFiles(products, attributes, _find(folder, "items_human_ins.json"), colours)
+
+
+def _find(folder: Path, *names: str) -> Path | None:
+    paths = (folder / f"{name}{packing}" for name in names for packing in _OPENERS)
+    return next(filter(Path.is_file, paths), None)
 
 
 class _OptionValue(BaseModel):

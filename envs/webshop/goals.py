@@ -55,6 +55,11 @@ def winning_options(goal: Goal, judge: Judge, names: dict[str, str] | None = Non
     ]
     for values in combinations(*candidates):
         chosen = {names[value]: value for value in values}
-        if all(any(judge.satisfies(value, wanted) for value in chosen.values()) for wanted in goal.options):
+        # Each option's own value is tried first, since a mismatch is far slower to establish.
+        if all(
+            (own in chosen.values() and judge.satisfies(own, wanted))
+            or any(judge.satisfies(value, wanted) for value in chosen.values())
+            for own, wanted in zip(values, goal.options, strict=True)
+        ):
             return chosen
     return None
