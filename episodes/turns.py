@@ -1,7 +1,7 @@
 """An episode as tokens: what the model saw, and each choice that it made."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from .records import Episode, LostEpisode
 
@@ -25,6 +25,7 @@ class Turn:
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     choices: tuple[Choice, ...]
+    memory: Any = field(default=None, compare=False)  # the policy's handle on states that an update can reuse
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Packing:
     blocks: list[Block]
     order: Tensor  # [tokens]: the place of each among the blocks' outputs
     cache: Cache | None  # None in training, where a token's slot is its place in the packed row
+    frozen_output: Tensor | None = None  # [1, tokens, hidden size]: of the layers below the adapter, if known
 
 
 def pack(branches: Sequence[Branch], cache: Cache | None, device: torch.device) -> Packing:

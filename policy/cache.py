@@ -24,16 +24,17 @@ class Memory:
 class Cache:
     def __init__(self) -> None:
         self.capacity = 1
+        self.epoch = 0  # changes whenever the stores move
         self._stores: dict[Hashable, Tensor] = {}
         self._free = NO_SLOTS
         self._memories: WeakSet[Memory] = WeakSet()
         self._handed_out: list[np.ndarray] = []  # in the current read, and so in no memory yet
 
     def recall(self, memory: Memory | None, tokens: np.ndarray) -> np.ndarray:
-        """The slots that are still good for `tokens`. The last token is always read again, for its state."""
+        """The slots that are still good for the start of `tokens`."""
         if memory is None or memory not in self._memories:
             return NO_SLOTS
-        return memory.slots[: shared_length(memory.tokens, tokens[:-1])]
+        return memory.slots[: shared_length(memory.tokens, tokens)]
 
     def remember(self, tokens: np.ndarray, slots: np.ndarray) -> Memory:
         self._handed_out.clear()
@@ -44,6 +45,12 @@ class Cache:
     def forget(self) -> None:
         """Void every memory, as when the weights have changed."""
         self._memories.clear()
+
+    def clear(self) -> None:
+        """Forget, and give back the stores' memory too."""
+        self.forget()
+        self._stores.clear()
+        self.epoch += 1
 
     def allocate(self, count: int) -> np.ndarray:
         if count > len(self._free):
@@ -58,8 +65,8 @@ class Cache:
             self._stores[name] = values.new_zeros(self.capacity, *values.shape[1:])
         return self._stores[name].index_copy_(0, slots, values)
 
-    def read(self, name: Hashable, slots: Tensor) -> Tensor:
-        return self._stores[name][slots]
+    def read(self, name: Hashable, slots: np.ndarray) -> Tensor:
+        return self._stores[name][torch.from_numpy(slots)]
 
     def _make_room(self, count: int) -> None:
         in_use = np.zeros(self.capacity, dtype=bool)
@@ -70,5 +77,6 @@ class Cache:
             for name, store in self._stores.items():
                 self._stores[name] = torch.cat([store, store.new_zeros(added, *store.shape[1:])])
             self.capacity += added
+            self.epoch += 1
             in_use = np.pad(in_use, (0, added))
         self._free = np.flatnonzero(~in_use)

@@ -52,13 +52,13 @@ class DecodeGraphs:
     ) -> None:
         self._forward, self._cache, self._device, self._record = forward, cache, device, record
         self._recordings: dict[tuple[int, int], tuple[Tensor, Tensor, Step]] = {}
-        self._capacity = cache.capacity
+        self._epoch = cache.epoch
 
     def __call__(self, branches: Sequence[Branch]) -> Tensor:
         """The states after branches that each have one unread token."""
-        if self._capacity != self._cache.capacity:  # the cache has moved, and recordings point to the old one
+        if self._epoch != self._cache.epoch:  # the cache has moved, and recordings point to the old one
             self._recordings.clear()
-            self._capacity = self._cache.capacity
+            self._epoch = self._cache.epoch
         shape = _round_up(len(branches)), _round_up(max(_SHORTEST, *(len(b.tokens) for b in branches)))
         inputs = np.array([[0], [0], [SCRATCH]]).repeat(shape[0], axis=1)
         inputs[:, : len(branches)] = np.transpose([(b.tokens[-1], b.start, b.slots[-1]) for b in branches])

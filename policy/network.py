@@ -1,7 +1,9 @@
-"""Running the model on token sequences: the fast way where it is exact, and the plain way elsewhere."""
+"""What the policy needs of a model, and the plain way to get it, which is right for any architecture."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,14 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
-from .attention import IMPLEMENTATION, Packing, pack
 from .cache import Cache, Memory
-from .graphs import CudaRecorder, DecodeGraphs
-from .loading import precision
+from .loading import decoder_layers, precision
 from .tree import Branch, grow_tree, in_batches
 
-# Tokens meet only in attention in these, and the head is one linear layer. Each is tested against transformers.
-PACKABLE = frozenset({"gemma", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"})
+Sequences = Sequence[np.ndarray]
+Memories = Sequence[Memory | None]
 
 
 class Network(ABC):
@@ -25,19 +26,24 @@ class Network(ABC):
 
     def __init__(self, model: PeftModel, batch_tokens: int) -> None:
         self.base: Any = model.get_base_model()
+        self.layers = decoder_layers(self.base)[1]
         self.device: torch.device = self.base.device
         self.batch_tokens = batch_tokens
         self.cache = Cache()
+        self.tapped: tuple[int, ...] = ()  # the layers whose outputs `tapped_outputs` gives
+        self.frozen = 0  # how many layers from the bottom an update can take from the rollout's memory
 
     @abstractmethod
-    def read_on(
-        self, sequences: Sequence[np.ndarray], memories: Sequence[Memory | None]
-    ) -> tuple[Tensor, Sequence[Memory | None]]:
+    def read_on(self, sequences: Sequences, memories: Memories) -> tuple[Tensor, Memories]:
         """The state after each sequence, reusing what its memory has read, and its new memory."""
 
     @abstractmethod
-    def states(self, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Tensor:
+    def states(self, sequences: Sequences, positions: Sequences, memories: Memories = ()) -> Tensor:
         """The states at each sequence's positions, one after another, from one pass that carries gradients."""
+
+    @abstractmethod
+    def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, memory: Memory | None) -> Tensor:
+        """[positions, tapped layers, hidden size], for a sequence that `read_on` has just read."""
 
     @abstractmethod
     def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:
@@ -47,79 +53,33 @@ class Network(ABC):
     def cost(self, branches: list[Branch]) -> int:
         """How many tokens `states` would hold in memory for these."""
 
-    def batches(self, sequences: Sequence[np.ndarray]) -> list[list[int]]:
+    def tap(self, layers: Sequence[int]) -> None:
+        self.tapped = tuple(layers)
+        self.cache.clear()
+
+    def batches(self, sequences: Sequences) -> list[list[int]]:
         """The sequences' indices, in batches that fit `batch_tokens`, with those that share tokens together."""
         return [
             [member for branch in batch for member in branch.members]
             for batch in in_batches(grow_tree(sequences), self.batch_tokens, self.cost)
         ]
 
+    def enable_checkpointing(self) -> None:
+        """transformers' own works only in training mode, whose dropout would part trained from sampled."""
 
-class PackedNetwork(Network):
-    """Reads each token once, keeps its keys and values, and makes only the logits that are asked for."""
+        def run(forward: Any, *arguments: Any, **options: Any) -> Any:
+            if torch.is_grad_enabled():
+                return checkpoint(forward, *arguments, use_reentrant=False, **options)
+            return forward(*arguments, **options)
 
-    def __init__(self, model: PeftModel, batch_tokens: int, cuda_graphs: bool) -> None:
-        super().__init__(model, batch_tokens)
-        self.base.set_attn_implementation(IMPLEMENTATION)
-        self.graphs = None
-        if cuda_graphs and self.device.type == "cuda":
-            self.graphs = DecodeGraphs(self.forward, self.cache, self.device, CudaRecorder())
-
-    def forward(self, packing: Packing) -> Tensor:
-        with precision(self.base):
-            output = self.base.base_model(
-                input_ids=packing.tokens[None],
-                position_ids=packing.positions[None],
-                use_cache=False,
-                packing=packing,
-            )
-        return output.last_hidden_state[0]
-
-    def read_on(
-        self, sequences: Sequence[np.ndarray], memories: Sequence[Memory | None]
-    ) -> tuple[Tensor, Sequence[Memory | None]]:
-        known = [
-            self.cache.recall(memory, tokens) for memory, tokens in zip(memories, sequences, strict=True)
-        ]
-        states, slots = [], {}
-        branches = grow_tree(sequences, known, self.cache.allocate)
-        for batch in in_batches(branches, self.batch_tokens, _unread):
-            if self.graphs and _unread(batch) == len(batch):
-                packed = self.graphs(batch)
-            else:
-                packed = self.forward(pack(batch, self.cache, self.device))
-            places, offset = [], 0
-            for branch in batch:
-                for member in branch.members:
-                    slots[member] = branch.slots[: len(sequences[member])]
-                    places.append(offset + len(sequences[member]) - 1 - branch.start)
-                offset += branch.unread
-            states.append(packed[places])
-        in_order = torch.cat(states)[np.argsort(list(slots)).tolist()]
-        return in_order, [self.cache.remember(tokens, slots[index]) for index, tokens in enumerate(sequences)]
-
-    def states(self, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Tensor:
-        branches = grow_tree(sequences)
-        slots = {member: branch.slots for branch in branches for member in branch.members}
-        places = np.concatenate([slots[index][wanted] for index, wanted in enumerate(positions)])
-        return self.forward(pack(branches, None, self.device))[torch.from_numpy(places).to(self.device)]
-
-    def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:
-        weight = self.base.get_output_embeddings().weight
-        if tokens is None:
-            return states.to(weight.dtype) @ weight.T
-        return states.float() @ weight[tokens].float().T  # few enough to afford the precision
-
-    def cost(self, branches: list[Branch]) -> int:
-        return branches[0].start + _unread(branches)
+        for layer in self.layers:
+            layer.forward = partial(run, layer.forward)
 
 
 class PlainNetwork(Network):
-    """The model's own forward pass over whole sequences: slow, and right for any causal architecture."""
+    """The model's own forward pass over whole sequences, with no cache."""
 
-    def read_on(
-        self, sequences: Sequence[np.ndarray], memories: Sequence[Memory | None]
-    ) -> tuple[Tensor, Sequence[Memory | None]]:
+    def read_on(self, sequences: Sequences, memories: Memories) -> tuple[Tensor, Memories]:
         batches = self.batches(sequences)
         states = [
             self.states([sequences[i] for i in batch], [np.array([len(sequences[i]) - 1]) for i in batch])
@@ -127,16 +87,25 @@ class PlainNetwork(Network):
         ]
         return torch.cat(states)[np.argsort(np.concatenate(batches)).tolist()], [None] * len(sequences)
 
-    def states(self, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Tensor:
+    def states(self, sequences: Sequences, positions: Sequences, memories: Memories = ()) -> Tensor:
         branches = grow_tree(sequences)
         row_of = {member: row for row, branch in enumerate(branches) for member in branch.members}
         rows = np.repeat([row_of[index] for index in range(len(sequences))], [len(p) for p in positions])
         wanted = rows.tolist(), np.concatenate(positions).tolist()
-        # Padding on the right needs no mask in a causal model, and shifts no position.
         tokens = pad_sequence([torch.from_numpy(branch.tokens) for branch in branches], batch_first=True)
-        head = self.base.get_output_embeddings()
-        with precision(self.base), head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]):
-            return self.base(input_ids=tokens.to(self.device), use_cache=False).logits[0]
+        return logits_at(self.base, tokens.to(self.device), wanted)
+
+    def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, memory: Memory | None) -> Tensor:
+        outputs: dict[int, Tensor] = {}
+
+        def keep(layer: int, _: Any, __: Any, output: Any) -> None:
+            outputs[layer] = (output[0] if isinstance(output, tuple) else output)[0, positions.tolist()]
+
+        with ExitStack() as hooks:
+            for layer in self.tapped:
+                hooks.enter_context(self.layers[layer].register_forward_hook(partial(keep, layer)))
+            self.states([tokens], [positions[-1:]])
+        return torch.stack([outputs[layer] for layer in self.tapped], dim=1)
 
     def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:
         return states if tokens is None else states[:, tokens]
@@ -145,22 +114,12 @@ class PlainNetwork(Network):
         return len(branches) * max(len(branch.tokens) for branch in branches)
 
 
-def make_network(model: PeftModel, batch_tokens: int, cuda_graphs: bool = True) -> Network:
-    base: Any = model.get_base_model()
+def logits_at(model: Any, tokens: Tensor, places: tuple[Any, Any]) -> Tensor:
+    """The model's own logits, made at these rows and positions alone.
+
+    Rows are padded on the right, which needs no mask in a causal model and shifts no position.
+    """
+    base = getattr(model, "module", model)  # under DistributedDataParallel
     head = base.get_output_embeddings()
-    packable = (
-        base.config.model_type in PACKABLE
-        and type(head) is torch.nn.Linear
-        and head.bias is None
-        and not getattr(base.config, "final_logit_softcapping", None)
-        and not getattr(base.config, "reorder_and_upcast_attn", None)
-        # These two rescale every position once a sequence is long, which would outdate the cache.
-        and not any(
-            kind in str(getattr(base.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
-        )
-    )
-    return PackedNetwork(model, batch_tokens, cuda_graphs) if packable else PlainNetwork(model, batch_tokens)
-
-
-def _unread(branches: list[Branch]) -> int:
-    return sum(branch.unread for branch in branches)
+    with precision(base), head.register_forward_pre_hook(lambda _, inputs: inputs[0][places][None]):
+        return model(input_ids=tokens, use_cache=False).logits[0]

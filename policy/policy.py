@@ -16,7 +16,8 @@ from .cache import Memory
 from .chat import Chat, Context
 from .grammar import Draft, Grammar, Writer
 from .loading import adapter_digest
-from .network import Network, make_network
+from .network import Network, PlainNetwork
+from .packed import PackedNetwork, is_packable
 from .prompt import Prompt
 from .sampling import Draw, Question, draw
 from .settings import SamplingSettings
@@ -81,7 +82,9 @@ class Policy:
     @cached_property
     def network(self) -> Network:
         """Made on first use, since it takes over the model's attention, and the warm start needs the model's own."""
-        return make_network(self.model, self._batch_tokens, self._cuda_graphs)
+        if is_packable(self.base):
+            return PackedNetwork(self.model, self._batch_tokens, self._cuda_graphs)
+        return PlainNetwork(self.model, self._batch_tokens)
 
     def provenance(self, env: str = "", split: str = "") -> Provenance:
         model = "+".join(filter(None, [self.base.name_or_path, adapter_digest(self.model)]))
@@ -121,7 +124,8 @@ class Policy:
         return draw(self.network.head, states, [reply.question for reply in writing], luck)
 
     def _finish(self, reply: _Writing, observation: str) -> Answer:
-        turn = Turn(reply.asked.tokens, tuple(reply.draft.tokens), tuple(reply.draft.choices))
+        for_update = reply.memory if self.network.frozen else None
+        turn = Turn(reply.asked.tokens, tuple(reply.draft.tokens), tuple(reply.draft.choices), for_update)
         context = self.chat.answer(reply.asked, turn.reply, reply.memory)
         parsed = parse_reply(context.messages[-1])
         return Answer(

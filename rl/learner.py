@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..episodes.turns import Group
 from ..policy.loading import trainable
@@ -28,10 +27,7 @@ class Learner:
         self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=0.0, fused=True)
         self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
         if settings.compute.gradient_checkpointing:
-            policy.base.gradient_checkpointing_enable({"use_reentrant": False})
-            for layer in policy.model.modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    layer.training = True  # for this layer alone, so that dropout inside it stays off
+            policy.network.enable_checkpointing()
 
     def update(self, groups: Sequence[Group], iteration: int) -> dict[str, float | None]:
         """Learn from this process's groups, and from the others' through their gradients."""

@@ -6,16 +6,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
 from huggingface_hub import constants as hub
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from ..envs.base import Scene
 from ..episodes.errors import InputError
 from ..policy.chat import Context
-from ..policy.loading import precision
+from ..policy.network import logits_at
 from ..policy.policy import Policy
 from .arena import Arena, Split
 from .progress import progress
@@ -25,6 +26,10 @@ from .settings import Settings
 
 Example = dict[str, list[int]]
 _IGNORED = -100
+# transformers renamed this setting within the range of releases that we support.
+_CHECKPOINTING = (
+    f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"
+)
 
 
 def demonstrations(
@@ -69,6 +74,7 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
     share, longest = warmup.episodes // ranks.count, max(len(example["input_ids"]) for example in examples)
     fitting = max(1, settings.compute.batch_tokens // longest)
     batch = max(size for size in range(1, fitting + 1) if share % size == 0)
+    checkpointing: dict[str, Any] = {_CHECKPOINTING: settings.compute.gradient_checkpointing}
     ordered = [examples[place % len(examples)] for place in range(warmup.steps * warmup.episodes)]
     with TemporaryDirectory() as scratch, progress(None, "warm start", warmup.steps) as bar:
         config = SFTConfig(
@@ -82,8 +88,7 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
             max_length=None,
             pad_to_multiple_of=None,
             dataset_kwargs={"skip_prepare_dataset": True},
-            gradient_checkpointing=settings.compute.gradient_checkpointing,
-            bf16=False,  # `precision` sees to it
+            bf16=False,  # `logits_at` sees to it
             use_cpu=ranks.device.type == "cpu",
             dataloader_pin_memory=False,
             ddp_find_unused_parameters=False,
@@ -92,6 +97,7 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
             logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **checkpointing,
         )
         config._n_gpu = min(config.n_gpu, 1)  # a lone process keeps to one GPU, however many it can see
         trainer = _Trainer(
@@ -106,10 +112,18 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
 
 
 class _Trainer(SFTTrainer):
-    def compute_loss(self, model: Any, *arguments: Any, **options: Any) -> Any:
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        """Off CUDA, TRL's own loss makes logits for the observations too, which costs more than the layers do."""
         model.eval()  # no dropout, which would tie the result to the number of processes
-        with precision(self.model):
-            return super().compute_loss(model, *arguments, **options)
+        targets = inputs["labels"][:, 1:]
+        places = (targets != _IGNORED).nonzero(as_tuple=True)
+        loss = cross_entropy(
+            logits_at(model, inputs["input_ids"], places).float(), targets[places], reduction="sum"
+        )
+        # The count is over all processes, whose gradients are then averaged.
+        return loss / num_items_in_batch * self.accelerator.num_processes
 
 
 class _Advance(TrainerCallback):

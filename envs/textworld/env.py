@@ -21,10 +21,7 @@ _CLOSING_MENU = re.compile(r"Would you like to RESTART.*", re.DOTALL)
 class TextWorldEnv(TaskEnv):
     """Generated games whose quests take each of `quest_lengths` in turn, or the games in the folder `data`."""
 
-    instructions = (
-        "You are playing a text adventure. Finish the task with commands such as `go north`, `take key`, "
-        "`open box`, `take key from box`, `unlock box with key`, `put key on table` and `insert key into box`."
-    )
+    instructions = "Play this text adventure with commands like: go north, open box, take key from box."
     version = f"textworld {textworld.__version__}"
 
     def __init__(
