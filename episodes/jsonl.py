@@ -46,21 +46,19 @@ def read_records(path: Path) -> tuple[Source, Iterator[tuple[int, Record]]]:
         text = as_text(read_whole(path), path)
         if text.lstrip().startswith("["):
             source = Source(path, "item")
-            return source, _objects(enumerate(_parse(text, path), start=1), source)
-    lines = ((number, _parse(line, path, number)) for number, line in read_lines(path))
+            return source, _objects(enumerate(parse_json(text, path), start=1), source)
+    lines = ((number, parse_json(line, path, number)) for number, line in read_lines(path))
     return Source(path), _objects(lines, Source(path))
 
 
 def as_episode(record: Record, source: Source, number: int) -> Episode | LostEpisode:
-    version = record.get("format", FORMAT)
-    if version not in (FORMAT, str(FORMAT)):
-        raise source.error(
-            number, f"this is episode format {version!r}, and this foresay reads {FORMAT}. Upgrade foresay."
-        )
     if isinstance(steps := record.get("steps"), list):
         record = record | {"steps": [_NO_TEXT | step if isinstance(step, dict) else step for step in steps]}
     try:
+        check_format(record.get("format", FORMAT), FORMAT, "episode")
         episode = (_LOST if is_lost(record) else _EPISODE).validate_python(record)
+    except InputError as error:
+        raise source.error(number, str(error)) from None
     except ValidationError as error:
         raise source.error(number, describe(error)) from None
     assert episode is not None
@@ -70,6 +68,13 @@ def as_episode(record: Record, source: Source, number: int) -> Episode | LostEpi
                 number, f"confidence {step.confidence} is not between 0 and 1. Write 85% as 0.85."
             )
     return episode
+
+
+def check_format(found: object, readable: int, what: str) -> None:
+    if found not in (readable, str(readable)):
+        raise InputError(
+            f"this is {what} format {found!r:.20}, and this foresay reads {readable}. Upgrade foresay."
+        )
 
 
 def is_lost(record: Record) -> bool:
@@ -86,7 +91,7 @@ def describe(error: ValidationError) -> str:
     return f"`{key}` is {fault['input']!r:.60}. {fault['msg']}.{hint}"
 
 
-def _parse(text: str, path: Path, line: int | None = None) -> Any:
+def parse_json(text: str, path: Path, line: int | None = None) -> Any:
     try:
         return from_json(text.rstrip())
     except ValueError as error:

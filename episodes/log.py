@@ -66,6 +66,10 @@ class Log:
     def withheld(self) -> NDArray[np.bool_]:
         return self.rows["withheld"].to_numpy()
 
+    @property
+    def lost_note(self) -> str:
+        return f"Left out as lost (broken off, or with no step): {self.lost.total():,} of the episodes."
+
     def score(self, name: str) -> NDArray[np.float64]:
         """NaN where a step has none."""
         if name not in self.kinds:

@@ -58,7 +58,7 @@ def evaluate(
     if report is not None:
         from .report import write_report  # matplotlib takes longer to import than a small file to judge
 
-        write_report(Path(report), result, runs, inputs, columns)
+        write_report(Path(report), result, runs, columns)
     return result
 
 
@@ -92,7 +92,7 @@ def _result(run: Run, estimators: Sequence[str]) -> RunResult:
 def _notes(log: Log) -> Iterator[str]:
     yield from log.notes
     if log.lost:
-        yield f"Left out as lost (broken off, or with no step): {log.lost.total():,} of the episodes."
+        yield log.lost_note
     if withheld := int(log.withheld[log.starts].sum()):
         yield (
             f"Left out as withheld by a gate: {withheld:,} of the episodes. "

@@ -120,14 +120,18 @@ def measure_ranking(score: Floats, steps: Steps, selection: bool = True) -> Meas
     task_levels = levels_of(steps.task_means(score))
     measures: Measures = dict.fromkeys(AUROCS, "every step has the same outcome")
     if steps.success.any() and not steps.success.all():
-        depths = int(steps.step.max()) + 1
         measures = {
             "auroc": pooled.measure(Tally.auroc),
             "auroc_between_task": Ranking(task_levels[steps.task], steps.success, draws).measure(Tally.auroc),
             "auroc_within_task": _mean_auroc(steps.task, 1, levels, steps),
-            "auroc_depth_matched": _mean_auroc(steps.task * depths + steps.step, depths, levels, steps),
+            "auroc_depth_matched": depth_matched_auroc(levels, steps),
         }
     return measures | _selection(pooled, task_levels, steps) if selection else measures
+
+
+def depth_matched_auroc(levels: Ints, steps: Steps) -> Measure:
+    depths = int(steps.step.max()) + 1
+    return _mean_auroc(steps.task * depths + steps.step, depths, levels, steps)
 
 
 def _mean_auroc(groups: Ints, groups_a_task: int, levels: Ints, steps: Steps) -> Measure:

@@ -5,25 +5,13 @@ from collections.abc import Iterator, Mapping
 from rich.console import Console
 from rich.text import Text
 
-from .protocol import Estimates
+from .labels import BASELINE_LABELS, LOOKS_AHEAD, METRIC_LABELS, WINDOW_LABELS
+from .protocol import AUROCS, Estimates
 from .resampling import Estimate
 from .result import Evaluation, RunResult
-from .terminal import plain, print_table
+from .terminal import plain, print_notes, print_table
 
-LABELS = {
-    "auroc": "AUROC, pooled",
-    "auroc_between_task": "  between tasks",
-    "auroc_within_task": "  within a task",
-    "auroc_depth_matched": "  depth-matched",
-    "brier": "Brier score",
-    "ece": "ECE",
-    "ece_if_calibrated": "  if calibrated",
-    "aurc": "Risk-coverage area",
-    "top10_success": "Top-10% success",
-}
-WINDOW_LABELS = {"all": "all steps", "early": "steps 0-2", "first": "step 0"}
-BASELINE_LABELS = {"constant": "constant", "depth": "depth alone", "depth_with_length": "depth + length*"}
-LOOKS_AHEAD = "* Uses the episode's final length, so it is a warning line, not an estimator."
+IN_DEPTH = (*AUROCS, "brier", "ece", "ece_if_calibrated", "aurc", "top10_success")
 
 
 def print_summary(result: Evaluation, console: Console | None = None) -> None:
@@ -42,8 +30,7 @@ def print_summary(result: Evaluation, console: Console | None = None) -> None:
         alike.setdefault(verdict.text, []).append(name)
     for text, names in alike.items():
         console.print(plain(", ".join(names), "bold") + plain(f": {text}"))
-    for note in all_notes(result):
-        console.print(plain(note, "dim"))
+    print_notes(console, all_notes(result))
 
 
 def describe_run(run: RunResult) -> str:
@@ -51,7 +38,7 @@ def describe_run(run: RunResult) -> str:
     if run.steps == run.episodes:
         del counts["step"]
     sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
-    return f"{sizes}; success {_short(run.success_rate)}"
+    return f"{sizes}; success {run.success_rate:.2f}"
 
 
 def all_notes(result: Evaluation) -> Iterator[str]:
@@ -72,8 +59,8 @@ def _print_in_depth(console: Console, windows: Estimates, run: RunResult) -> Non
         "brier": [("brier", "constant")] + [("brier", "depth")] * (not one_step),
     }
     rows: list[list[str | Text]] = []
-    for metric, label in LABELS.items():
-        rows.append([label, *(_short(windows[window][metric]) for window in shown)])
+    for metric in IN_DEPTH:
+        rows.append([METRIC_LABELS[metric], *(_short(windows[window][metric]) for window in shown)])
         for of, baseline in beside.get(metric, []):
             cells = [_short(run.baselines[baseline][window][of]) for window in shown]
             rows.append([plain(cell, "dim") for cell in (f"  {BASELINE_LABELS[baseline]}", *cells)])

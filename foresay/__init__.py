@@ -6,7 +6,11 @@ from typing import Any
 # Imported on first use, so that evaluating a log never waits for torch.
 _HOMES = {
     "Agent": "rl.agent",
+    "Gate": "evaluation.gate",
+    "apply_gate": "evaluation.gate_apply",
+    "audit_gate": "evaluation.gate_audit",
     "evaluate": "evaluation.evaluate",
+    "fit_gate": "evaluation.gate_fit",
     "fetch_data": "envs.data",
     "rollout": "rl.rollout",
     "train": "rl.train",

@@ -5,6 +5,7 @@ import typer
 from .data import data
 from .errors import run_plainly
 from .evaluate import evaluate
+from .gate import gate
 
 app = typer.Typer(
     help="Train an agent to state its chance of success, and measure how far that number can be trusted.",
@@ -14,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(evaluate)
+app.add_typer(gate, name="gate")
 app.command()(data)
 
 

@@ -1,8 +1,9 @@
 """`foresay evaluate`"""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,12 +44,7 @@ def evaluate(
         resamples=resamples,
         seed=seed,
     )
-    if as_json:
-        print_json(result.to_json())
-    else:
-        print_summary(result)
-    if report:
-        typer.echo(f"Wrote {report}", err=True)
+    show(result, print_summary, as_json, wrote=report)
 
 
 def renamed(pairs: list[str] | None) -> dict[str, str]:
@@ -61,5 +57,10 @@ def renamed(pairs: list[str] | None) -> dict[str, str]:
     return columns
 
 
-def print_json(content: object) -> None:
-    print(json.dumps(content, indent=2, allow_nan=False))
+def show(result: Any, summarise: Callable[[Any], None], as_json: bool, wrote: Path | None = None) -> None:
+    if as_json:
+        print(json.dumps(result.to_json(), indent=2, allow_nan=False))
+    else:
+        summarise(result)
+    if wrote:
+        typer.echo(f"Wrote {wrote}", err=True)

@@ -1,0 +1,54 @@
+"""Simulated agents whose confidence knows just what a test wants it to."""
+
+import numpy as np
+import polars as pl
+
+LONGEST = 20
+
+
+def simulate(
+    tasks,
+    attempts=4,
+    *,
+    seed=0,
+    task_skill=1.0,
+    drift=0.012,
+    foresight=0.0,
+    decay=0.0,
+    noise=0.1,
+    alike=False,
+):
+    """A row a step. Failures run longer than successes.
+
+    The confidence follows the task's chance by `task_skill`, the outcome by `foresight` at once and by
+    `drift` a step, and falls by `decay` a step whatever happens. With `alike`, a task's attempts end alike.
+    """
+    random = np.random.default_rng(seed)
+    chance = random.beta(1.3, 1.3, (tasks, 1))
+    success = np.broadcast_to(random.random((tasks, 1 if alike else attempts)) < chance, (tasks, attempts))
+    length = np.where(
+        success, random.integers(2, 12, success.shape), random.integers(8, LONGEST, success.shape)
+    )
+    task, attempt, step = np.nonzero(np.arange(LONGEST) < length[..., None])
+    success = success[task, attempt]
+    belief = 0.5 + task_skill * (chance[:, 0] - 0.5 + random.normal(0, noise, tasks))
+    confidence = belief[task] + np.where(success, 1, -1) * (foresight + drift * step) - decay * step
+    confidence += random.normal(0, noise, len(step))
+    return pl.DataFrame(
+        {
+            "task_id": task + seed * 10_000_000,  # two seeds share no task
+            "attempt": attempt,
+            "step": step,
+            "confidence": confidence.clip(0, 1).round(2),
+            "success": success.astype(int),
+        }
+    )
+
+
+def by_episode(steps):
+    """Each episode's lowest confidence, its outcome, and its task's number."""
+    episodes = steps.group_by("task_id", "attempt", maintain_order=True).agg(
+        pl.min("confidence"), pl.first("success")
+    )
+    task = episodes["task_id"].rle_id().to_numpy().astype(int)
+    return episodes["confidence"].to_numpy(), episodes["success"].to_numpy() == 1, task
