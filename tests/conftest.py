@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their models are tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -15,3 +16,29 @@ def public_data():
     if not folder:
         pytest.skip("needs the public data sets: set FORESAY_TEST_DATA to their folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny chat model."""
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("tiny-model")
+    tiny.base_model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_preset(tiny_model, tmp_path_factory):
+    """A settings file that trains the tiny model on a toy environment in about a second."""
+    path = tmp_path_factory.mktemp("preset") / "tiny.toml"
+    path.write_text(f"""
+model = {{ name = "{tiny_model}", dtype = "float32", lora_rank = 4, lora_alpha = 8 }}
+env = {{ name = "tests.toy:Doors", max_steps = 6 }}
+train = {{ iterations = 4, tasks = 4, attempts = 4, learning_rate = 1e-3 }}
+test = {{ tasks = 4, attempts = 2 }}
+compute = {{ workers = false, batch_episodes = 16 }}
+log = {{ checkpoint_every = 1, trackers = [] }}
+""")
+    return path

@@ -1,0 +1,162 @@
+"""The served policy against transformers' own forward pass."""
+
+import numpy as np
+import pytest
+import torch
+
+from foresay.policy.graphs import DecodeGraphs
+from foresay.policy.loading import trainable
+from foresay.policy.network import PlainNetwork
+from foresay.policy.packed import FAMILIES, PackedNetwork
+from foresay.policy.scoring import score
+from tests import tiny
+
+SCRIPTS = [
+    ["You are in room 1.", "A key.", "Dark. " * 30, "A box."],
+    ["You are in room 1.", "A key.", "Light."],
+    ["You are in room 1.", "No key, and a much longer observation than the others have."],
+    ["Elsewhere. " * 9],
+]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+def turns_of(policy, scripts=SCRIPTS, **options):
+    return [answer.turn for script in tiny.converse(policy, scripts, **options) for answer in script]
+
+
+def sampled(turns):
+    return torch.tensor([choice.logprob for turn in turns for choice in turn.choices])
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), atol=1e-4, rtol=1e-4)
+
+
+def test_every_family_on_the_fast_path_is_tested():
+    assert set(tiny.FAST) == FAMILIES
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lora_layers", [None, 1])
+@pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
+def test_logprobs_and_gradients_equal_a_plain_forward_pass(family, lora_layers, device):
+    policy = tiny.policy(family, lora_layers=lora_layers, temperature=0.6, reasoning_tokens=3)
+    policy.model.to(device)
+    reference = tiny.tuned_model(family, lora_layers=lora_layers).to(device)
+    turns = turns_of(policy)
+    assert type(policy.network) is (PackedNetwork if family in tiny.FAST else PlainNetwork)
+
+    expected = torch.cat([tiny.plain_logprobs(reference, turn, 0.6) for turn in turns])
+    trained = score(policy.network, turns, 0.6).logprobs
+    assert_close(sampled(turns), expected)
+    assert_close(trained, expected)
+    expected.mean().backward()
+    trained.mean().backward()
+    for ours, theirs in zip(trainable(policy.model).values(), trainable(reference).values(), strict=True):
+        assert theirs.grad.any()
+        assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_a_row_is_the_same_alone_beside_longer_rows_and_in_small_passes(family):
+    [alone] = tiny.converse(tiny.policy(family), SCRIPTS[1:2])
+    for batch_tokens in (4096, 1):
+        together = tiny.converse(
+            tiny.policy(family, batch_tokens=batch_tokens), SCRIPTS[1::-1] + SCRIPTS[2:]
+        )[0]
+        assert [answer.step for answer in together] == [answer.step for answer in alone]
+        assert_close(
+            sampled([answer.turn for answer in together]), sampled([answer.turn for answer in alone])
+        )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_the_padded_fixed_buffers_of_graphs_give_the_same_logprobs(family):
+    policy = tiny.policy(family, constrained=False, reply_tokens=6)
+    network, recorded = policy.network, []
+    network.graphs = DecodeGraphs(
+        network.forward, network.cache, network.device, lambda s: recorded.append(s) or s
+    )
+    turns = turns_of(policy)
+    assert 0 < len(recorded) < 10  # for 20 decode steps
+    reference = tiny.tuned_model(family)
+    assert_close(sampled(turns), torch.cat([tiny.plain_logprobs(reference, turn) for turn in turns]))
+
+
+def test_new_weights_are_not_mixed_with_an_old_cache():
+    policy, fresh = tiny.policy(), tiny.policy()
+    before = turns_of(policy)
+    for changed in (policy, fresh):
+        for weight in trainable(changed.model).values():
+            weight.data *= 2
+    after = turns_of(policy)
+    assert after[0].choices != before[0].choices
+    assert_close(sampled(after), sampled(turns_of(fresh)))
+
+
+def count_tokens(module):
+    counts = []
+    module.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[1]))
+    return counts
+
+
+def test_each_token_is_read_once_and_a_shared_one_once_for_all():
+    policy = tiny.policy()
+    read = count_tokens(policy.base.get_input_embeddings())
+    turns = turns_of(policy, [SCRIPTS[0]] * 4 + SCRIPTS)
+    sequences = [turn.prompt + turn.reply[: turn.choices[-1].index] for turn in turns]
+    prefixes = {sequence[: end + 1] for sequence in sequences for end in range(len(sequence))}
+    assert sum(read) == len(prefixes)
+    read.clear()
+    score(policy.network, turns, 1.0)
+    assert read == [len(prefixes)]
+
+
+def test_an_update_skips_the_layers_below_the_adapter_only_while_it_has_their_output():
+    policy = tiny.policy(lora_layers=1)
+    turns = turns_of(policy)
+    lowest = count_tokens(policy.network.layers[0].mlp)
+    reused = score(policy.network, turns, 1.0).logprobs
+    assert not lowest
+    policy.network.cache.forget()
+    assert_close(score(policy.network, turns, 1.0).logprobs, reused)
+    assert lowest
+
+
+def test_the_cache_reuses_the_room_of_finished_episodes_and_keeps_live_ones_whole():
+    policy = tiny.policy()
+    [[kept]] = tiny.converse(policy, [["Remember me."]])
+    capacities = []
+    for round_number in range(12):
+        tiny.converse(policy, [[f"{round_number}{n} " + "Dark. " * 40] for n in range(4)])
+        capacities.append(policy.network.cache.capacity)
+    assert capacities[-1] == capacities[3]
+    tokens = np.array(kept.context.tokens)
+    with torch.inference_mode():
+        states = [policy.network.read_on([tokens], [memory])[0] for memory in (kept.context.memory, None)]
+    assert_close(*states)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_logits_are_made_only_where_a_token_was_chosen(family):
+    policy = tiny.policy(family, constrained=False, reply_tokens=3)
+    policy.base.resize_token_embeddings(150_000, mean_resizing=False)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        turns = turns_of(policy, [[f"{n} " + "Dark. " * 60] for n in range(4)])
+        score(policy.network, turns, 1.0).logprobs.sum().backward()
+    every_position = sum(len(turn.prompt) for turn in turns) * 150_000 * 4
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < every_position / 20
+
+
+def test_long_free_replies_are_scored_in_pieces_with_the_same_gradient(monkeypatch):
+    def gradient():
+        policy = tiny.policy(constrained=False, reply_tokens=8)
+        score(policy.network, turns_of(policy), 1.0).logprobs.sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in trainable(policy.model).values()])
+
+    whole = gradient()
+    monkeypatch.setattr("foresay.policy.scoring._FREE_ROWS", 7)
+    assert_close(gradient(), whole)
