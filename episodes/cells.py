@@ -20,6 +20,9 @@ class Column:
     name: str  # as the file has it
     rows: pl.DataFrame  # line, text
 
+    def has_numbers(self) -> bool:
+        return self._numbers().is_not_null().any()
+
     def labels(self) -> pl.Series:
         self._refuse(pl.col("text") == "", "is empty. Fill it in on every row")
         return self.rows["text"]

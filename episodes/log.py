@@ -133,5 +133,5 @@ def _a_task_each(rows: pl.DataFrame, kinds: Mapping[str, ScoreKind]) -> pl.DataF
     content = ["success", *map(score_column, kinds)]
     rows = rows.sort("group", "step", *content, "line")
     digest = sha256(rows.select(content).cast(pl.Float64).to_numpy().tobytes()).hexdigest()[:8]
-    number = pl.int_range(pl.len()).first().over("line")
-    return rows.with_columns(task_id=pl.format(f"{digest}-{{}}", number))
+    task_id = pl.format(f"{digest}-{{}}", pl.min("place").over("line"))
+    return rows.with_row_index("place").with_columns(task_id=task_id).drop("place")

@@ -8,7 +8,7 @@ from pathlib import Path
 from .chat import is_chat
 from .errors import InputError, did_you_mean
 from .flatten import Entry, entries, flatten
-from .jsonl import is_lost, read_records
+from .jsonl import Record, is_lost, read_records
 from .log import Log, checked
 from .records import Episode
 from .source import Source, uncompressed_name
@@ -80,8 +80,7 @@ def _read(
             if (opening := next(records, None)) is None:
                 raise InputError(f"{path} holds no episode.")
             records = (each for each in chain([opening], records) if lines is None or each[0] in lines)
-            _, record = opening
-            if isinstance(record.get("steps"), list) or is_lost(record) or is_chat(record):
+            if _is_whole_episode(opening[1]):
                 return source, entries(source, records, names)
             return Table.from_records(source, records, names)
         case _:
@@ -89,3 +88,9 @@ def _read(
                 f"Can't tell the format of {path} from its name. Save it as .jsonl, .json, .csv, .tsv or "
                 ".parquet, with or without .gz, .bz2, .xz or .zst."
             )
+
+
+def _is_whole_episode(record: Record) -> bool:
+    """As against one row of a table."""
+    ours = isinstance(record.get("format"), int) or isinstance(record.get("steps"), list)
+    return ours or is_chat(record) or (is_lost(record) and "success" not in record)

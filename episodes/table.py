@@ -91,7 +91,9 @@ class Table:
         values = {name: self.need(name).scores() for name in scores}
         for name in self.header:
             if SCORE_PREFIX.match(name) and name not in (*scores, *self.names.values(), by):
-                values[SCORE_PREFIX.sub("", name, count=1)] = self.need(name).scores()
+                column = self.need(name)
+                if column.has_numbers():
+                    values[SCORE_PREFIX.sub("", name, count=1)] = column.scores()
         kinds = {name: guess_kind(column) for name, column in values.items()}
         known = {plain(name) for name in ("", by or "", *self.names.values())}
         if self.find("confidence") or (not values and set(map(plain, self.header)) - known):

@@ -18,7 +18,7 @@ from .gate_apply import checked_replay
 from .protocol import Steps, depth_matched_auroc
 from .ranking import levels_of
 from .replay import UNKNOWN, Replay
-from .resampling import Bools, Estimate, ratio
+from .resampling import Bools, Estimate, ratio, totals
 from .result import FORMAT, as_json
 from .transcripts import Transcript, transcripts
 from .verdict import MIN_MIXED_TASKS, MIN_OUTCOMES, Finding
@@ -117,7 +117,7 @@ def _separation(replay: Replay, passed: Bools) -> Separation:
     sides, success = (passed, ~passed), replay.success
     overall = Estimate.of(np.subtract(*(replay.draws[side].mean(success[side]) for side in sides)))
     gaps = np.subtract(
-        *(ratio(np.bincount(replay.task, side & success), np.bincount(replay.task, side)) for side in sides)
+        *(ratio(totals(replay.task, side & success), totals(replay.task, side)) for side in sides)
     )
     split = ~np.isnan(gaps)
     within = Estimate.of(replay.tasks[split].mean(gaps[split]) if split.any() else "no task is on both sides")

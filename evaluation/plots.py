@@ -4,6 +4,7 @@ import io
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -20,7 +21,7 @@ from .resampling import Draws, Estimate, Floats, ratio
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"  # told apart with colour blindness
 RUNGS = ("pooled", "between\ntasks", "within\na task", "depth-\nmatched")
 MAX_STEPS_PLOTTED = 100
-STYLE = {
+STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "font.size": 10,

@@ -12,7 +12,7 @@ from ..episodes.errors import InputError
 from .calibration import Bins, log_losses, squared_errors, utilities
 from .metrics import checked
 from .ranking import Ranking, Tally, auroc_by_group, levels_of
-from .resampling import Bools, Draws, Estimate, Floats, Ints, Measure, ratio
+from .resampling import Bools, Draws, Estimate, Floats, Ints, Measure, ratio, totals
 from .smoothing import smooth_ece
 from .windows import WINDOWS
 
@@ -39,8 +39,11 @@ class Steps:
     tasks: Draws  # a row a task
 
     def __getitem__(self, rows: Bools) -> Self:
-        columns = self.task, self.episode, self.step, self.success
-        return self if rows.all() else type(self)(*(column[rows] for column in columns), self.tasks)
+        if rows.all():
+            return self
+        return type(self)(
+            self.task[rows], self.episode[rows], self.step[rows], self.success[rows], self.tasks
+        )
 
     @property
     def draws(self) -> Draws:
@@ -48,8 +51,8 @@ class Steps:
 
     def task_means(self, values: Floats | Bools, weights: Floats | None = None) -> Floats:
         """[tasks], rounded so that the order of summing can't break a tie. NaN for a task with no step."""
-        total = np.bincount(self.task, values if weights is None else values * weights)
-        return ratio(total, np.bincount(self.task, weights).astype(float)).round(12)
+        total = totals(self.task, values if weights is None else values * weights)
+        return ratio(total, totals(self.task, weights)).round(12)
 
 
 def protocol(

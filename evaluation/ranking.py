@@ -12,7 +12,7 @@ from .resampling import Bools, Draws, Floats, Ints, ratio
 MAX_LEVELS = 512
 
 
-def levels_of(scores: Floats) -> Ints:
+def levels_of(scores: Floats | Ints) -> Ints:
     """Each score's place among the distinct ones: 0 for the highest."""
     return np.unique(-scores, return_inverse=True)[1]
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from ..episodes.log import Log
 from .gate import Costs
-from .resampling import Bools, Draws, Estimate, Floats
+from .resampling import Bools, Draws, Estimate, Floats, totals
 from .windows import WINDOWS, Window
 
 UNKNOWN = "a live gate stopped some episodes, so how they would have gone is unknown"
@@ -75,7 +75,7 @@ class Replay:
 
     def total(self, values: Floats | Bools) -> Floats:
         """From [steps] to [episodes]."""
-        return np.bincount(self.log.episode, values)
+        return totals(self.log.episode, values)
 
     def charges(self, costs: Costs) -> Floats:
         """[steps]: an episode costs a handoff, plus the charge for each of its actions that runs."""

@@ -14,7 +14,7 @@ from ..episodes.read import RUN_EPISODES
 from . import plots
 from .labels import BASELINE_LABELS, LOOKS_AHEAD, METRIC_LABELS, WINDOW_LABELS
 from .protocol import Estimates
-from .resampling import ratio
+from .resampling import ratio, totals
 from .result import Evaluation
 from .runs import Run
 from .summary import all_notes, describe_run
@@ -24,8 +24,8 @@ EPISODES_SHOWN = 8  # of each outcome
 MAX_TURNS_SHOWN = 60
 MAX_CHARACTERS_SHOWN = 1500
 CURVES = {
-    "Success and stated confidence": ("success", "mean_confidence"),
-    "Brier score and unreadable replies": ("brier", "unreadable"),
+    "Success and confidence": ("success", "mean_confidence"),
+    "Brier score, unreadable": ("brier", "unreadable"),
     "Loss": ("loss",),
 }
 
@@ -109,7 +109,7 @@ def _readings(run: Run, columns: Mapping[str, str] | None) -> list[Reading]:
     """The failures with the highest mean of the first score, then the successes with the lowest."""
     log = run.log
     score = log.score(next(iter(log.kinds))) if log.kinds else np.full(len(log.rows), np.nan)
-    means = ratio(np.bincount(log.episode, np.nan_to_num(score)), np.bincount(log.episode, ~np.isnan(score)))
+    means = ratio(totals(log.episode, np.nan_to_num(score)), totals(log.episode, ~np.isnan(score)))
     success = log.success[log.starts]
     order = np.argsort(np.where(success, means, -means), kind="stable")
     chosen = np.concatenate([order[success[order] == outcome][:EPISODES_SHOWN] for outcome in (False, True)])

@@ -56,7 +56,7 @@ class Draws:
     def by_block(self, bins: Ints, width: int, values: ArrayLike | None = None) -> Floats:
         """The total of `values`, or the count of rows, in each bin: [blocks, width]."""
         blocks = self.weights.shape[1]
-        return np.bincount(self.block * width + bins, values, blocks * width).reshape(-1, width).astype(float)
+        return totals(self.block * width + bins, values, blocks * width).reshape(-1, width)
 
     def sum_by(self, bins: Ints, width: int, values: ArrayLike | None = None) -> Floats:
         """[draws, width]"""
@@ -64,11 +64,16 @@ class Draws:
 
     def sum(self, values: ArrayLike | None = None) -> Floats:
         """[draws]"""
-        return self.weights @ np.bincount(self.block, values, self.weights.shape[1])
+        return self.weights @ totals(self.block, values, self.weights.shape[1])
 
     def mean(self, values: ArrayLike) -> Floats:
         """[draws]"""
         return ratio(self.sum(values), self.sum())
+
+
+def totals(bins: Ints, values: ArrayLike | None = None, width: int = 0) -> Floats:
+    """The sum of `values`, or the count of rows, in each bin."""
+    return np.bincount(bins, values, width).astype(float, copy=False)
 
 
 def ratio(numerator: Floats, denominator: Floats, otherwise: float = np.nan) -> Floats:
@@ -97,7 +102,8 @@ class Estimate:
         if np.isnan(resampled).mean() > TAIL:
             return cls(value, reason="too few tasks bear on it for an interval")
         low, high = np.quantile(resampled[~np.isnan(resampled)], [TAIL, 1 - TAIL])
-        return cls(value, float(low), float(high))
+        # Noise only adds to an ECE, so nearly all of its resamples can lie above its value.
+        return cls(value, min(float(low), value), max(float(high), value))
 
     @classmethod
     def of_share(cls, rows: Draws, happened: Bools) -> Self:

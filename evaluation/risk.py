@@ -5,7 +5,7 @@ from math import ceil, log
 import numpy as np
 
 from .gate import Guarantee
-from .resampling import Bools, Floats, Ints
+from .resampling import Bools, Floats, Ints, totals
 
 START_COVERAGE = 0.1
 MAX_THRESHOLDS = 200
@@ -24,7 +24,7 @@ def lowest_certified(lowest: Floats, success: Bools, task: Ints, guarantee: Guar
     excess = share * (~success - guarantee.max_risk)
     certified = None
     for threshold in _sequence(lowest, share, guarantee):
-        if not _is_below_zero(np.bincount(task, excess * (lowest >= threshold)), guarantee):
+        if not _is_below_zero(totals(task, excess * (lowest >= threshold)), guarantee):
             break
         certified = float(threshold)
     return certified

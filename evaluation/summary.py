@@ -20,7 +20,8 @@ def print_summary(result: Evaluation, console: Console | None = None) -> None:
         console.print(plain(label, "bold") + plain(f": {describe_run(run)}"))
     console.print()
     if len(result.estimators) == 1 and len(result.runs) == 1:
-        _print_in_depth(console, *result.estimators.values(), *result.runs.values())
+        [windows], [run] = result.estimators.values(), result.runs.values()
+        _print_in_depth(console, windows, run)
     else:
         _print_side_by_side(console, result)
     _print_differences(console, result)

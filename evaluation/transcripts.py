@@ -38,6 +38,7 @@ def transcripts(log: Log, episodes: Iterable[int], columns: Mapping[str, str] | 
             Turn(row["step"], *pair, {name: row[score_column(name)] for name in log.kinds})
             for row, pair in zip(rows, said, strict=True)
         )
-        return Transcript(*(rows[0][key] for key in ("task_id", "attempt", "line", "success")), turns)
+        first = rows[0]
+        return Transcript(first["task_id"], first["attempt"], first["line"], first["success"], turns)
 
     return list(map(transcript, chosen))

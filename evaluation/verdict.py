@@ -48,6 +48,8 @@ def verdict(run: Run, score: str) -> Verdict:
         sentences = ["It ranks better than chance and depth."]
     elif tasks:
         sentences = ["It knows which tasks are hard."]
+        if not beyond_depth:
+            sentences.append("Over all steps, though, it is not shown to rank better than the step number.")
     elif beyond_depth or early or late:
         sentences = ["There is no sign that it knows which tasks are hard."]
     elif beats_chance("all", "auroc"):

@@ -3,6 +3,8 @@
 import numpy as np
 import polars as pl
 
+from foresay.evaluation.risk import lowest_certified
+
 LONGEST = 20
 
 
@@ -52,3 +54,19 @@ def by_episode(steps):
     )
     task = episodes["task_id"].rle_id().to_numpy().astype(int)
     return episodes["confidence"].to_numpy(), episodes["success"].to_numpy() == 1, task
+
+
+def fitted_gates(guarantee, trials, tasks, population=20_000, **agent):
+    """For each of many fits: its true risk, and its true coverage as a share of the best within the risk."""
+    lowest, success, _ = by_episode(simulate(population, seed=100_000, **agent))
+    thresholds = np.unique(lowest)
+    coverage = np.array([(lowest >= each).mean() for each in thresholds])
+    risk = np.array([1 - success[lowest >= each].mean() for each in thresholds])
+    best = coverage[risk <= guarantee.max_risk].max()
+    fits = np.zeros((2, trials))
+    for seed in range(trials):
+        threshold = lowest_certified(*by_episode(simulate(tasks, seed=seed, **agent)), guarantee)
+        if threshold is not None:
+            place = np.searchsorted(thresholds, threshold)
+            fits[:, seed] = risk[place], coverage[place] / best
+    return fits

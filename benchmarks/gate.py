@@ -1,0 +1,56 @@
+"""How often a fitted gate breaks its promise, how much coverage it keeps, and what its commands cost.
+
+python -m benchmarks.gate [--trials 1000] [--steps 1000000]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.evaluation import STEPS_A_TASK, hundred_aurocs, run, write
+from foresay.evaluation.gate import Guarantee
+from tests.evaluation.simulate import fitted_gates, simulate
+
+GUARANTEE = Guarantee(max_risk=0.2, delta=0.1)
+AGENTS = {
+    "600 tasks x 4 attempts": {"tasks": 600},
+    "the same, a task's attempts all ending alike": {"tasks": 600, "alike": True},
+    "the same, a weaker score": {"tasks": 600, "drift": 0.005, "noise": 0.15},
+    "150 tasks x 4 attempts": {"tasks": 150},
+    "600 tasks x 1 attempt": {"tasks": 600, "attempts": 1},
+}
+
+
+def promise(trials: int) -> None:
+    print("| fitted on | promise broken | of the best coverage |\n|---|---|---|")
+    for name, agent in AGENTS.items():
+        risk, coverage = fitted_gates(GUARANTEE, trials, population=100_000, **agent)
+        print(f"| {name} | {(risk > GUARANTEE.max_risk).mean():.1%} | {coverage.mean():.0%} |", flush=True)
+
+
+def speed(steps: int) -> None:
+    print("| command | steps | CPU s | of 100 AUROC calls | peak MiB |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        rows = simulate(steps // STEPS_A_TASK)
+        validation = write(rows, Path(folder, "validation.csv"))
+        test = write(simulate(steps // STEPS_A_TASK, seed=1), Path(folder, "test.csv"))
+        gate, reference = Path(folder, "gate.json"), hundred_aurocs(rows)
+        for command, *arguments in (
+            ("fit", validation, "--out", gate, "--max-risk", 0.2, "--error-cost", 3, "--handoff-cost", 1),
+            ("apply", gate, test),
+            ("audit", gate, test),
+        ):
+            seconds, memory = run("gate", command, *arguments)
+            print(
+                f"| {command} | {len(rows):,} | {seconds:.1f} | {seconds / reference:.2f} | {memory:,.0f} |"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    options = parser.parse_args()
+    promise(options.trials)
+    print()
+    speed(options.steps)
