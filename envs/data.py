@@ -21,7 +21,9 @@ def fetch_data(name: str, source: str | Path | None = None, catalogue: str | Non
     mirror = source if isinstance(source, str) and source.startswith(("http://", "https://")) else None
     local = None if mirror or source is None else Path(source).expanduser().resolve()
     if local and not local.exists():
-        raise EnvError(f"{local}: no such file or folder. --from takes a folder, an archive or a web address.")
+        raise EnvError(
+            f"{local}: no such file or folder. --from takes a folder, an archive or a web address."
+        )
     home = cache_folder(name)
     with FileLock(home / ".lock"):
         if name == "webshop":

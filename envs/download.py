@@ -29,11 +29,12 @@ def download(file: OfficialFile, folder: Path, mirror: str | None) -> Path:
     if file.sha256 is None:
         path.unlink(missing_ok=True)  # nothing could tell a bad earlier copy from a good one
     try:
-        gdown.download(url, str(path), resume=True, use_cookies=False, timeout=_PATIENCE_SECONDS)
+        if not path.exists():
+            gdown.download(url, str(path), resume=True, use_cookies=False, timeout=_PATIENCE_SECONDS)
     except (DownloadError, OSError) as error:
         raise EnvError(
             f"Could not fetch {url}: {' '.join(str(error).split())}\n"
-            f"Run the command again to go on, or save the file as {file.name} and name its folder with --from."
+            f"Run the command again to go on, or save it as {file.name} and name its folder with --from."
         ) from error
     if file.sha256 and not file.matches(path):
         path.unlink()

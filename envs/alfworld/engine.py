@@ -111,7 +111,7 @@ class _Bindings(dict[Any, Any]):
 class Playthrough:
     def __init__(self, path: Path) -> None:
         self._history: list[int] = []
-        with _library().lock:
+        with _FAST_DOWNWARD.lock:
             self.game = _load_game(path, path.stat().st_mtime_ns)
             self.text = self.game.intro
             self._state = self.game.start.copy()
@@ -132,7 +132,7 @@ class Playthrough:
         if operator is None:
             self.text = "Nothing happens."
             return
-        with _library().at(self.game, self._history) as library:
+        with _FAST_DOWNWARD.at(self.game, self._history) as library:
             effects = (fast_downward.Atom * operator.effects)()
             library.apply_operator(operator.id, effects)
             self._history.append(operator.id)
@@ -152,7 +152,7 @@ class Playthrough:
         self._state.add_fact(new)
 
     def _look_around(self) -> None:
-        with _library().at(self.game, self._history) as library:
+        with _FAST_DOWNWARD.at(self.game, self._history) as library:
             found = (fast_downward.Operator * library.get_applicable_operators_count())()
             library.get_applicable_operators(found)
             self.won: bool = library.check_goal()
@@ -165,7 +165,7 @@ class Playthrough:
 
 
 class _Library:
-    """Fast Downward holds one game in one state. Playthroughs take turns: putting one back takes 1 to 3 ms."""
+    """Fast Downward holds one game in one state. Playthroughs take turns, at 1 to 3 ms a change."""
 
     def __init__(self) -> None:
         self.lock = RLock()  # also covers TextWorld's parsers, which are global
@@ -184,7 +184,7 @@ class _Library:
             yield self._library
 
 
-_library = cache(_Library)
+_FAST_DOWNWARD = _Library()
 
 
 @lru_cache(maxsize=16)

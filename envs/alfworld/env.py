@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from zlib import crc32
 
 from ..base import Scene, TaskEnv
 from ..errors import EnvError
@@ -13,8 +14,8 @@ from .selection import select_games
 
 if not all(map(find_spec, ("alfworld", "fast_downward"))):
     raise EnvError(
-        "ALFWorld's engine is not installed. Run `pip install 'foresay[alfworld]'` under Python 3.11 or 3.12. "
-        "Building it takes cmake and a C++ compiler."
+        "ALFWorld's engine is not installed. Run `pip install 'foresay[alfworld]'` under Python 3.11 or "
+        "3.12. Building it takes cmake and a C++ compiler."
     )
 
 from .engine import Playthrough
@@ -40,13 +41,14 @@ class ALFWorldEnv(TaskEnv):
         check_choice("hint", hint, (False, True))
         caps = {"max_walkthrough": max_walkthrough, "max_receptacles": max_receptacles}
         check_counts(max_steps=max_steps, **{name: cap for name, cap in caps.items() if cap is not None})
-        types = tuple(task_types) if isinstance(task_types, list | tuple) else (task_types,)
+        types = tuple(task_types) if isinstance(task_types, list | tuple) else (str(task_types),)
         for task_type in types:
             check_choice("task_types", task_type, TASK_TYPES)
         folder = release_folder(data) / FOLDER_OF_SPLIT[split]
         games = select_games(folder, types, max_walkthrough, max_receptacles)
         self._paths, self._hint = games.paths, hint
-        self.task_ids = tuple(games.paths)
+        # Not in order of name, or the first few would all be of one type.
+        self.task_ids = tuple(sorted(games.paths, key=lambda task_id: crc32(task_id.encode())))
         self.version = f"{ENGINE}, `{games.put_command}`"
         self.instructions = (
             "You are doing a household task. Find what it needs, with commands such as `go to desk 1`, "

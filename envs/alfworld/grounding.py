@@ -1,4 +1,4 @@
-"""A game as Fast Downward's translator grounds it. This is the slow part of loading, so it is kept on disk."""
+"""A game as Fast Downward's translator grounds it. That is slow, so the result is kept on disk."""
 
 import gzip
 import hashlib
@@ -7,6 +7,7 @@ import sys
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, cast
 
 import fast_downward
 from alfworld.agents.utils.misc import Demangler
@@ -43,7 +44,7 @@ def ground(game: GameFile) -> Grounding:
 def _translate(game: GameFile) -> Grounding:
     arguments = sys.argv  # the translator overwrites them
     try:
-        task, sas = fast_downward.pddl2sas(game.domain, game.problem)
+        task, sas = cast(tuple[Any, str], fast_downward.pddl2sas(game.domain, game.problem))
     except (Exception, SystemExit) as error:  # it reports bad PDDL in many ways
         raise EnvError(f"{game.path}: its PDDL can't be read ({error!r}). Delete this game.") from error
     finally:

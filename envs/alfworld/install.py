@@ -45,7 +45,10 @@ def install(home: Path, source: Path | None, mirror: str | None) -> list[str]:
     official = origin.is_file() and GAMES.matches(origin)
     if source is None:
         origin.unlink()
-    return [f"{origin.name}: {'the official archive' if official else 'read, but not the official archive'}", *report]
+    return [
+        f"{origin.name}: {'the official archive' if official else 'read, but not the official archive'}",
+        *report,
+    ]
 
 
 def _games_in(source: Path) -> Path:
@@ -57,7 +60,9 @@ def _games_in(source: Path) -> Path:
             return source / name
     archives = [*source.glob("*.zip"), *source.glob("*.tar*")]
     if len(archives) != 1:
-        raise EnvError(f"{source} holds neither {RELEASE} nor {GAMES.name}. Name the archive itself with --from.")
+        raise EnvError(
+            f"{source} holds neither {RELEASE} nor {GAMES.name}. Name the archive itself with --from."
+        )
     return archives[0]
 
 
@@ -72,12 +77,16 @@ def _unpack(archive: Path, folder: Path) -> None:
                 members.extractall(folder, filter="data")
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).splitlines()[0].rstrip(":")
-        raise EnvError(f"{archive} can't be unpacked as a zip or tar archive ({cause}). Fetch it again.") from error
+        raise EnvError(
+            f"{archive} can't be unpacked as a zip or tar archive ({cause}). Fetch it again."
+        ) from error
 
 
 def _count_games(release: Path) -> list[str]:
     splits = sorted({game.parents[2] for game in release.glob(f"*/*/*/{GAME_FILE}")})
     if not splits:
         raise EnvError(f"{release} holds no {RELEASE}/<split>/<task>/<trial>/{GAME_FILE}. Use {GAMES.name}.")
-    solvable = Counter(split.name for split in splits for path in game_paths(split).values() if read_game(path).solvable)
+    solvable = Counter(
+        split.name for split in splits for path in game_paths(split).values() if read_game(path).solvable
+    )
     return [f"{split.name}: {solvable[split.name]:,} solvable games" for split in splits]

@@ -65,12 +65,12 @@ def plan(facts: Iterable[Fact], goal: Goal | None) -> list[Move] | None:
 class _Room:
     def __init__(self, facts: Iterable[Fact]) -> None:
         self.facts = set(facts)
-        pairs: defaultdict[str, list[Fact]] = defaultdict(list)
+        pairs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
         for fact in sorted(fact for fact in self.facts if len(fact) == 3):
-            pairs[fact[0]].append(fact[1:])
+            pairs[fact[0]].append((fact[1], fact[2]))
         self._pairs = pairs
-        self.type = {thing: kind for thing, kind in pairs["objecttype"] + pairs["receptacletype"]}
-        self.place = {receptacle: place for receptacle, place in pairs["receptacleatlocation"]}
+        self.type = dict(pairs["objecttype"] + pairs["receptacletype"])
+        self.place = dict(pairs["receptacleatlocation"])
         self.here = next((place for _, place in pairs["atlocation"]), None)
         self.held = next((thing for _, thing in pairs["holds"]), None)
         self.closed = {r for r in self.place if self.has("openable", r) and not self.has("opened", r)}
@@ -81,7 +81,7 @@ class _Room:
     def receptacles(self, *types: str | None) -> list[str]:
         return [receptacle for receptacle in self.place if self.type.get(receptacle) in types]
 
-    def lying(self, object_type: str | None) -> list[Fact]:
+    def lying(self, object_type: str | None) -> list[tuple[str, str]]:
         """(object, receptacle) pairs. An object can lie in two receptacles at once."""
         pairs = self._pairs["inreceptacle"]
         return [(o, r) for o, r in pairs if self.type.get(o) == object_type and r in self.place]

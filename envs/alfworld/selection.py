@@ -14,9 +14,21 @@ class Selection(NamedTuple):
     put_command: str
 
 
-@lru_cache(maxsize=16)  # it reads every game, and a process makes many environments
 def select_games(
     split_folder: Path, task_types: tuple[str, ...], max_walkthrough: int | None, max_receptacles: int | None
+) -> Selection:
+    """Selecting reads every game, so a process does it again only if the folder's entries have changed."""
+    modified = split_folder.stat().st_mtime_ns if split_folder.exists() else None
+    return _select(split_folder, modified, task_types, max_walkthrough, max_receptacles)
+
+
+@lru_cache(maxsize=16)
+def _select(
+    split_folder: Path,
+    _modified: int | None,
+    task_types: tuple[str, ...],
+    max_walkthrough: int | None,
+    max_receptacles: int | None,
 ) -> Selection:
     paths: dict[str, Path] = {}
     wordings: dict[str, Path] = {}

@@ -9,10 +9,11 @@ from Stemmer import Stemmer
 
 from .records import Product
 
-_STOP_WORDS = frozenset(
+_STOP_LIST = (
     "a an and are as at be but by for if in into is it no not of on or such that the their then there "
-    "these they this to was will with".split()
+    "these they this to was will with"
 )
+_STOP_WORDS = frozenset(_STOP_LIST.split())
 
 
 def _kinds(*word_break_kinds: str) -> str:
@@ -25,7 +26,10 @@ _LETTER, _DIGIT, _JOINER = _kinds("ALetter", "Hebrew_Letter"), _kinds("Numeric")
 _LETTERS = rf"{_LETTER}{_MODIFIERS}(?:{_kinds('MidLetter', 'MidNumLet', 'Single_Quote')}(?={_LETTER}))?"
 _DIGITS = rf"{_DIGIT}{_MODIFIERS}(?:{_kinds('MidNum', 'MidNumLet', 'Single_Quote')}(?={_DIGIT}))?"
 # The ranges are stars, hearts and the like, which were pictographs in the Unicode version that Lucene uses.
-_PICTURE = r"[\p{Extended_Pictographic}\u2600-\u2605\u2607-\u2612\u2614-\u2685\u2690-\u2705\u2708-\u2712\u2763-\u2767]"
+_PICTURE = (
+    r"[\p{Extended_Pictographic}"
+    r"\u2600-\u2605\u2607-\u2612\u2614-\u2685\u2690-\u2705\u2708-\u2712\u2763-\u2767]"
+)
 _WORD = regex.compile(
     rf"(?<!{_JOINER}){_JOINER}*+(?:{_LETTERS}|{_DIGITS})(?:{_LETTERS}|{_DIGITS}|{_JOINER})*+"
     rf"|{_kinds('Katakana')}+|\p{{Line_Break=Complex_Context}}+|[\p{{Han}}\p{{Hiragana}}]"

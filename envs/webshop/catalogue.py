@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from threading import Lock
 from typing import Any, overload
 
 import numpy as np
@@ -27,10 +28,11 @@ class Catalogue:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.colours: list[str] = json.loads((folder / COLOURS).read_bytes())
-        # Never written again, so it needs no locks, and threads and forked workers can share the connection.
+        # Never written again, so it needs no file locks, and a forked worker can keep the connection.
         self._database = sqlite3.connect(
             f"{(folder / DATABASE).resolve().as_uri()}?immutable=1", uri=True, check_same_thread=False
         )
+        self._lock = Lock()
         self._index = Index(
             folder, lambda term: self._one("SELECT start, stop FROM terms WHERE term = ?", term)
         )
@@ -56,7 +58,11 @@ class Catalogue:
         return tuple(self._index.search(query, MAX_HITS))
 
     def _one(self, sql: str, *values: object) -> Any:
-        return self._database.execute(sql, values).fetchone()
+        with self._lock:
+            return self._database.execute(sql, values).fetchone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Catalogue, (self.folder,)  # another process opens the same files
 
 
 class TaskIds(Sequence[str]):

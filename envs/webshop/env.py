@@ -64,9 +64,10 @@ class WebShopEnv(TaskEnv):
         self.catalogue = open_catalogue(files)
         self._tasks = self.task_ids = TaskIds(self.catalogue, goals, split_by, split)
         if not self.task_ids:
+            requests = "items_human_ins.json" if goals == "human" else files.attributes.name
             raise EnvError(
-                f"{files.products} gives no {goals} goal in the {split} split. Use a larger catalogue"
-                + (", with items_human_ins.json beside it." if goals == "human" else ".")
+                f"{files.products} has no {goals} goal in the {split} split. Use a larger catalogue, or "
+                f"check that {requests} lies beside it and holds requests for its products."
             )
         self.version = f"webshop {FORMAT}, {style} pages, {nouns} nouns"
         self._judge = _judge(tuple(self.catalogue.colours), noun_finder)

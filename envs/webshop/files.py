@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import ijson
@@ -179,7 +180,9 @@ def _validated(shape: TypeAdapter[T], fields: object, place: str) -> T:
         return shape.validate_python(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-        field = "".join(f"`{name}`: " for name in fault["loc"][:1])
+        field = "".join(
+            f"`{name}`: " for name in [part for part in fault["loc"] if isinstance(part, str)][:1]
+        )
         raise EnvError(f"{place}: {field}{fault['msg']}. Mend it, or fetch the file again.") from error
 
 
@@ -188,9 +191,10 @@ def _json_stream(path: Path) -> Iterator[Any]:
     """The full catalogue is 5.5 GB, so files are parsed as they are read."""
     try:
         with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
-            yield codecs.EncodedFile(stream, "utf-8", "utf-8-sig")
+            # Only `read`: given `readinto`, ijson would go round the decoder.
+            yield SimpleNamespace(read=codecs.EncodedFile(stream, "utf-8", "utf-8-sig").read)
     except (ijson.JSONError, UnicodeError, SyntaxError, EOFError, lzma.LZMAError, gzip.BadGzipFile) as error:
-        cause = " ".join(str(error).split())
+        cause = str(error).partition("\n")[0]
         raise EnvError(
             f"{path} is not whole JSON in UTF-8 ({cause}). Fetch it again with `foresay data webshop`."
         ) from error

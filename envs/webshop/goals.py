@@ -25,17 +25,17 @@ def count_goals(product: Product, requests: Sequence[Request]) -> int:
 
 def make_goal(product: Product, requests: Sequence[Request], caps: Sequence[float], number: int) -> Goal:
     """A product's goals are numbered from 0 in the original's order."""
-    options: list[WantedOption]
+    options: Sequence[WantedOption]
     if requests[0].options is None:
         request, cap, pairs = requests[0], caps[0], []
         for name in sorted(product.options, reverse=True):
             number, position = divmod(number, len(product.options[name]))
             pairs.insert(0, (name, product.options[name][position]))
-        options = list(pairs)
+        options = pairs
         text = request.text + (" with " + ", and ".join(map(": ".join, pairs)) if pairs else "")
     else:
         request, cap = requests[number], caps[number]
-        options, text = list(request.options or ()), request.text
+        options, text = request.options or [], request.text
     if cap != _NO_CAP:
         text += f", and price lower than {cap:.2f} dollars"
     return Goal(product, text, request.attributes, options, cap)

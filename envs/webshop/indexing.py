@@ -5,12 +5,15 @@ import json
 import random
 import sqlite3
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
 
 from ..base import SPLITS
 from ..cache import cache_folder
@@ -24,6 +27,8 @@ from .pages import option_names
 from .records import Product, Request
 from .reward import Judge
 from .search import IndexWriter
+
+T = TypeVar("T")
 
 FORMAT = 1  # raise it whenever the same files would give another catalogue
 SPLIT_RULES = ("product", "original")
@@ -40,7 +45,10 @@ _SCHEMA = """
 
 def open_catalogue(files: ShopFiles) -> Catalogue:
     """Index the files if they are new or have changed. A process opens each catalogue once."""
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files if path]
+    # Not by path, so that moving a folder keeps its index.
+    stamps = [
+        (stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in (path.stat() for path in files if path)
+    ]
     digest = hashlib.sha256(json.dumps([FORMAT, stamps]).encode()).hexdigest()
     return _opened(
         made_once(cache_folder("webshop-indexes") / digest[:16], lambda draft: _index(files, draft))
@@ -69,7 +77,7 @@ def _store_products(
     files: ShopFiles, draws: random.Random, database: sqlite3.Connection, index: IndexWriter
 ) -> None:
     human = read_human_requests(files.human_requests) if files.human_requests else {}
-    for row, (product, synthetic) in enumerate(read_products(files, draws)):
+    for row, (product, synthetic) in enumerate(_counted(read_products(files, draws), "Indexing products")):
         database.execute("INSERT INTO products VALUES (?, ?)", (row, json.dumps(product)))
         database.execute("INSERT INTO ids VALUES (?, ?)", (row, product.asin))
         for kind, requests in {"synthetic": synthetic, "human": human.get(product.asin)}.items():
@@ -87,7 +95,7 @@ def _draw_goals(
 ) -> Iterator[tuple[int, str | None]]:
     """Settle the price caps. Yields each goal's key and its product's split: None if it can't be won."""
     rows = database.execute("SELECT row FROM requests WHERE kind = ? ORDER BY row", (kind,)).fetchall()
-    for (row,) in rows:
+    for (row,) in _counted(rows, f"Checking {kind} goals"):
         select = "SELECT record, requests FROM products JOIN requests USING (row) WHERE kind = ? AND row = ?"
         record, stored = map(json.loads, database.execute(select, (kind, row)).fetchone())
         product, requests = Product(*record), [Request(*each) for each in stored]
@@ -117,3 +125,11 @@ def _store_splits(goals: Iterator[tuple[int, str | None]], folder: Path, kind: s
     for position, split in enumerate(SPLITS):
         np.save(keys_file(folder, kind, "product", split), keys[splits == position])
         np.save(keys_file(folder, kind, "original", split), keys[_ORIGINAL_SPLITS[split]])
+
+
+def _counted(items: Iterable[T], label: str) -> Iterator[T]:
+    """The full catalogue takes minutes, so a terminal shows how far it has got."""
+    console = Console(stderr=True)
+    columns = (f"{label}: {{task.completed:,.0f}}", TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        yield from progress.track(items)

@@ -57,7 +57,7 @@ OFFICIAL_FILES = {  # in the order of ShopFiles
 
 
 def install(home: Path, source: Path | None, mirror: str | None, catalogue: str | None) -> list[str]:
-    """Returns the lines of a report. The files already in `home` stay until the new ones have been indexed."""
+    """Returns the lines of a report. Files already in `home` stay until the new ones are indexed."""
     catalogue = catalogue or (catalogue_in(source) if source else "small")
     check_choice("catalogue", catalogue, OFFICIAL_FILES)
     installed = home / catalogue

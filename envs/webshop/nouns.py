@@ -8,10 +8,11 @@ from ..errors import EnvError
 
 NounFinder = Callable[[str], Sequence[str]]
 
-_NEVER_NOUNS = frozenset(
+_FUNCTION_WORDS = (
     "a all an and any are as at be but by each for from in into is it its more most no not of off on onto "
-    "or our out over per than that the this to under up when with within without you your".split()
+    "or our out over per than that the this to under up when with within without you your"
 )
+_NEVER_NOUNS = frozenset(_FUNCTION_WORDS.split())
 
 
 def plain_nouns(title: str) -> list[str]:
@@ -28,7 +29,7 @@ def spacy_nouns() -> NounFinder:
         tagger = spacy.load("en_core_web_sm", exclude=["parser", "ner", "lemmatizer"])
     except (ImportError, OSError) as error:
         raise EnvError(
-            'nouns = "spacy" needs its model. Run `pip install spacy && python -m spacy download en_core_web_sm`.'
+            'nouns = "spacy" needs its model. Run `python -m spacy download en_core_web_sm`.'
         ) from error
 
     @lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """A product, a request for one, and the goal that an episode is scored against."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # A person's request gives bare values. A synthetic one gives (name, value) pairs.
@@ -31,5 +32,5 @@ class Goal(NamedTuple):
     product: Product  # the one it was written for; others may satisfy it too
     text: str
     attributes: list[str]
-    options: list[WantedOption]
+    options: Sequence[WantedOption]
     price_cap: float
