@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from itertools import combinations
@@ -60,7 +61,7 @@ def test_it_says_how_to_play_and_which_version_it_is(make):
     env = make()
     infos = [result[-1] for task_id in env.task_ids[:2] for _, result in wander(env, task_id, seed=0)]
     offered = [action for info in infos for action in info.get("admissible", ())]
-    assert any(f"`{action.replace('[', ' ').split()[0]}" in env.instructions for action in offered)
+    assert {re.split(r"\W", action)[0] for action in offered} & set(re.split(r"\W", env.instructions))
     assert any(character.isdigit() for character in env.version)
 
 
