@@ -14,7 +14,7 @@ from . import pages
 from .catalogue import TaskIds
 from .files import SUFFIX_OF_CATALOGUE, ShopFiles, catalogue_in, find_files
 from .generated import generated_files
-from .goals import KINDS, winning_options
+from .goals import KINDS
 from .indexing import FORMAT, SPLIT_RULES, open_catalogue
 from .nouns import plain_nouns, spacy_nouns
 from .oracle import next_action
@@ -104,15 +104,7 @@ class WebShopEnv(TaskEnv):
         return text, self._score, over, truncated, info
 
     def oracle(self) -> str | None:
-        goal = self._visit.goal
-        options = winning_options(goal, self._judge)
-        if (
-            self._visit.bought
-            or options is None
-            or self._judge.score(goal, goal.product, options.values()) < 1
-        ):
-            return None
-        return next_action(self._visit, options)
+        return None if self._visit.bought else next_action(self._visit, self._judge)
 
     @property
     def _known_tasks(self) -> Container[str]:  # pyright: ignore[reportIncompatibleVariableOverride]

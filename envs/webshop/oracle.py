@@ -1,36 +1,52 @@
-"""The way to a goal's own product from any page."""
+"""The way to a purchase that scores 1, from any page."""
 
 from . import pages
+from .goals import winning_options
+from .records import Goal, Product
+from .reward import Judge
 from .visit import Visit
 
 
-def next_action(visit: Visit, options: dict[str, str]) -> str | None:
-    """One step towards buying it with `options`. None if no search of ours finds it."""
-    wanted = visit.goal.product
-    if visit.product is not None and visit.product.asin == wanted.asin:
+def next_action(visit: Visit, judge: Judge) -> str | None:
+    """Buy a product in sight that wins, or else head for the goal's own. None if there is no such way."""
+    goal = visit.goal
+    if visit.product is None:
+        if winner := next(
+            (each for each in visit.shown() if _way_to_win(goal, each, judge) is not None), None
+        ):
+            return f"click[{winner.asin}]"
+    elif (options := _way_to_win(goal, visit.product, judge)) is not None:
         missing = (value for name, value in options.items() if visit.chosen.get(name) != value)
         return f"click[{pages.PREVIOUS if visit.tab else next(missing, pages.BUY)}]"
-
-    row = visit.catalogue.row_of(wanted.asin)
-
-    def page_among(hits: tuple[int, ...]) -> int | None:
-        return hits.index(row) // visit.page_size + 1 if row in hits else None
-
-    number = page_among(visit.hits or ())
-    if number is None:
-        # A player does not know the title, so words from the request win a tie.
-        texts = (_keywords(visit.goal.text), visit.goal.text, wanted.title)
-        queries = [" ".join(text.lower().split()) for text in texts]
-        found = {query: page for query in queries if (page := page_among(visit.catalogue.search(query)))}
-        if not found:
-            return None
+    if _way_to_win(goal, goal.product, judge) is None:
+        return None
+    if number := _page_of_own_product(visit, visit.hits or ()):
         return (
-            f"search[{min(found, key=found.__getitem__)}]" if visit.hits is None else f"click[{pages.BACK}]"
+            f"click[{pages.NEXT if visit.product is None and number > visit.page_number else pages.PREVIOUS}]"
         )
-    if visit.product is not None or number < visit.page_number:
-        return f"click[{pages.PREVIOUS}]"
-    return f"click[{pages.NEXT if number > visit.page_number else wanted.asin}]"
+    query = _best_query(visit, judge)
+    return query and (f"search[{query}]" if visit.hits is None else f"click[{pages.BACK}]")
 
 
-def _keywords(request: str) -> str:
-    return request.removeprefix("Find me ").partition(", and price lower than")[0]
+def _way_to_win(goal: Goal, product: Product, judge: Judge) -> dict[str, str] | None:
+    options = winning_options(goal._replace(product=product), judge)
+    return options if options is not None and judge.score(goal, product, options.values()) == 1 else None
+
+
+def _best_query(visit: Visit, judge: Judge) -> str | None:
+    """A player does not know the product's title, so the request's own words come first."""
+    goal, shop = visit.goal, visit.catalogue
+    keywords = goal.text.removeprefix("Find me ").partition(", and price lower than")[0]
+    pages_needed: dict[str, int] = {}
+    for query in filter(None, (" ".join(text.lower().split()) for text in (keywords, goal.product.title))):
+        hits = shop.search(query)
+        if any(_way_to_win(goal, shop.product(row), judge) is not None for row in hits[: visit.page_size]):
+            return query
+        if number := _page_of_own_product(visit, hits):
+            pages_needed[query] = number
+    return min(pages_needed, key=pages_needed.__getitem__, default=None)
+
+
+def _page_of_own_product(visit: Visit, hits: tuple[int, ...]) -> int | None:
+    row = visit.catalogue.row_of(visit.goal.product.asin)
+    return hits.index(row) // visit.page_size + 1 if row in hits else None

@@ -24,10 +24,7 @@ Page = list[Piece]
 def option_names(product: Product) -> dict[str, str]:
     """The option that a click on each value sets. A value listed under two names goes to the later."""
     return {
-        value: name
-        for name, values in product.options.items()
-        for value in values
-        if value not in _NOT_OPTIONS
+        value: name for name, values in product.options.items() for value in values if _can_be_chosen(value)
     }
 
 
@@ -84,7 +81,7 @@ def closing_page_with_score(product: Product, chosen: dict[str, str], score: flo
 def labels(page: Page) -> list[str]:
     """What a click can name, in the original's order."""
     controls = [piece.text for piece in page if piece.role in ("button", "link")]
-    options = [piece.text for piece in page if piece.role == "option" and piece.text not in _NOT_OPTIONS]
+    options = [piece.text for piece in page if piece.role == "option" and _can_be_chosen(piece.text)]
     return list(dict.fromkeys(controls + options))
 
 
@@ -93,6 +90,11 @@ def render(page: Page, style: str) -> str:
         return " [SEP] ".join(piece.text.strip() for piece in page)
     notices = [f"You have clicked {text}." for text, role, marked in page if marked and role == "option"]
     return "".join(f"{line}\n" for line in [*reversed(notices), *map(_rich_line, page)])
+
+
+def _can_be_chosen(value: str) -> bool:
+    """A button of the same name takes the click, and an action is one line."""
+    return value not in _NOT_OPTIONS and "\n" not in value
 
 
 def _rich_line(piece: Piece) -> str:

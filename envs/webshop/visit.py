@@ -36,7 +36,7 @@ class Visit:
             if label in (pages.PREVIOUS, pages.NEXT):
                 self.page_number += 1 if label == pages.NEXT else -1
             else:
-                self.product = next(product for product in self._shown() if product.asin == label)
+                self.product = next(product for product in self.shown() if product.asin == label)
                 self._visited.add(label)
         elif label == pages.PREVIOUS:
             if self.tab:
@@ -61,7 +61,7 @@ class Visit:
         self.tab: str | None = None
         self.chosen: dict[str, str] = {}
 
-    def _shown(self) -> list[Product]:
+    def shown(self) -> list[Product]:
         rows = (self.hits or ())[(self.page_number - 1) * self.page_size :][: self.page_size]
         return [self.catalogue.product(row) for row in rows]
 
@@ -71,7 +71,7 @@ class Visit:
             self.page = pages.start_page(goal)
         elif self.product is None:
             self.page = pages.results_page(
-                goal, self.page_number, len(self.hits), self._shown(), self._visited
+                goal, self.page_number, len(self.hits), self.shown(), self._visited
             )
         elif self.tab:
             self.page = pages.tab_page(goal, self.product, self.tab)

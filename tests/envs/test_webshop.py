@@ -92,6 +92,14 @@ def test_goals_that_cannot_be_won_are_left_out_except_from_the_original_split(mu
     assert original.oracle() is None
 
 
+def test_a_value_that_no_click_can_choose_is_neither_offered_nor_asked_for(tmp_path):
+    values = ["plain", "Features", "two\nlines", ""]
+    env = whole_shop(write_shop(tmp_path, [listing("A", "Mug", **options(style=values))]))
+    *_, info = play(env, "A/synthetic-0", "search[mug]", "click[a]")
+    assert info["admissible"][-2:] == ["click[Buy Now]", "click[plain]"]
+    assert [task for split in SPLITS for task in tasks_of(tmp_path, split)] == ["A/synthetic-0"]
+
+
 def tasks_of(folder, split):
     try:
         return WebShopEnv(data=folder, split=split).task_ids
@@ -137,6 +145,13 @@ def test_the_oracle_wins_from_wherever_a_shopper_has_strayed(seed, moves):
             clicks[move % len(clicks)] if clicks and isinstance(move, int) else f"search[{move} hat]"
         )
     assert follow_oracle(env)[1][-1]["success"]
+
+
+def test_the_oracle_searches_in_the_requests_words_and_buys_the_first_product_that_wins(tmp_path):
+    listings = [listing("A", "Tin mug", pricing="$900"), listing("B", "Clay mug"), listing("C", "Glass mug")]
+    env = whole_shop(write_shop(tmp_path, listings))
+    env.reset(options={"task_id": "C/synthetic-0"})
+    assert follow_oracle(env)[0] == ["search[a sturdy mug]", "click[B]", "click[Buy Now]"]
 
 
 @pytest.mark.parametrize(
