@@ -25,7 +25,8 @@ STEPS_A_TASK = 40  # about, with four attempts
 MEASURED = """
 import atexit, sys
 from foresay.scripts.cli import main
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
+peak = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+atexit.register(lambda: print(peak(), file=sys.stderr))
 main()
 """
 

@@ -24,8 +24,11 @@ class Column:
         return self._numbers().is_not_null().any()
 
     def labels(self) -> pl.Series:
+        """Spellings that look alike are one label: 7 and 7.0, a space and a no-break space."""
         self._refuse(pl.col("text") == "", "is empty. Fill it in on every row")
-        return self.rows["text"]
+        spelt = self.rows["text"].unique()
+        tidy = spelt.str.normalize("NFC").str.replace_all(r"\s+", " ").str.replace(r"^(\d+)\.0$", "$1")
+        return self.rows["text"] if tidy.equals(spelt) else self.rows["text"].replace(spelt, tidy)
 
     def outcomes(self) -> pl.Series:
         words = self.rows["text"].str.to_lowercase().replace_strict(OUTCOMES, default=None)

@@ -10,9 +10,8 @@ import numpy as np
 import polars as pl
 
 from .chat import chat_as_record, is_chat
-from .errors import InputError
 from .jsonl import Record, as_episode
-from .log import STATED, Log, first, guess_kind, score_column
+from .log import STATED, Log, first, guess_kind, refuse_reserved, score_column
 from .records import Episode, LostEpisode, Provenance, ScoreKind
 from .source import Source
 
@@ -47,7 +46,7 @@ def flatten(source: Source, found: Iterable[Entry], by: str | None) -> Log:
     stated = array("d")
     others = defaultdict(lambda: (array("q"), array("d")))  # by name: the rows that have it, and its values
     declared: dict[str, ScoreKind] = {}
-    provenances: list[Provenance] = []
+    provenances: dict[str, Provenance] = {}  # by repr, as `sampling` can't be hashed
     lost: Counter[str] = Counter()
     only_chats = True
     for line, record, episode in found:
@@ -60,8 +59,8 @@ def flatten(source: Source, found: Iterable[Entry], by: str | None) -> Log:
         for name, kind in episode.score_kinds.items():
             if declared.setdefault(name, kind) != kind:
                 raise source.error(line, f"score {name!r} is of another kind here than before. Rename one.")
-        if episode.provenance and episode.provenance not in provenances:
-            provenances.append(episode.provenance)
+        if episode.provenance:
+            provenances[repr(episode.provenance)] = episode.provenance
         only_chats &= is_chat(record)
         task_id, attempt, steps = episode.task_id or None, str(episode.attempt), episode.steps
         episodes.append((line, group, task_id, attempt, episode.success, episode.withheld, len(steps)))
@@ -71,8 +70,7 @@ def flatten(source: Source, found: Iterable[Entry], by: str | None) -> Log:
                 others[name][1].append(nan if value is None else value)
             stated.append(nan if step.confidence is None else step.confidence)
 
-    if STATED in others:
-        raise InputError(f"{source.path} has a score named {STATED!r}, the confidence's own name. Rename it.")
+    refuse_reserved(others, source)
     scores = {} if only_chats and np.isnan(stated).all() else {STATED: np.asarray(stated)}
     for name, (places, values) in others.items():
         scores[name] = np.full(len(stated), nan)
@@ -86,7 +84,7 @@ def flatten(source: Source, found: Iterable[Entry], by: str | None) -> Log:
             raise source.error(
                 row["line"], f"score {name!r} is outside 0 to 1, though `score_kinds` calls it a probability."
             )
-    return Log(source, rows, kinds, tuple(provenances), lost)
+    return Log(source, rows, kinds, tuple(provenances.values()), lost)
 
 
 def _a_row_a_step(episodes: list[tuple]) -> pl.DataFrame:

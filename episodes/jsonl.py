@@ -23,7 +23,6 @@ _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 # `| None` because a bare dataclass takes no config.
 _EPISODE = TypeAdapter(Episode | None, config=_LENIENT)
 _LOST = TypeAdapter(LostEpisode | None, config=_LENIENT)
-_NO_TEXT = {"observation": "", "action": ""}
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode | LostEpisode]) -> None:
@@ -53,7 +52,7 @@ def read_records(path: Path) -> tuple[Source, Iterator[tuple[int, Record]]]:
 
 def as_episode(record: Record, source: Source, number: int) -> Episode | LostEpisode:
     if isinstance(steps := record.get("steps"), list):
-        record = record | {"steps": [_NO_TEXT | step if isinstance(step, dict) else step for step in steps]}
+        record = record | {"steps": [_filled(step) if isinstance(step, dict) else step for step in steps]}
     try:
         check_format(record.get("format", FORMAT), FORMAT, "episode")
         episode = (_LOST if is_lost(record) else _EPISODE).validate_python(record)
@@ -105,6 +104,16 @@ def parse_json(text: str, path: Path, line: int | None = None) -> Any:
         raise (
             InputError(f"{path}: {message}") if line is None else Source(path).error(line, message)
         ) from None
+
+
+def _filled(step: Record) -> Record:
+    """Text may be absent, and NaN is how Python's json writes a number that is."""
+    step = step | {"observation": step.get("observation") or "", "action": step.get("action") or ""}
+    if step.get("confidence") != step.get("confidence"):
+        step["confidence"] = None
+    if isinstance(scores := step.get("scores"), dict):
+        step["scores"] = {name: value if value == value else None for name, value in scores.items()}
+    return step
 
 
 def _objects(values: Iterable[tuple[int, Any]], source: Source) -> Iterator[tuple[int, Record]]:

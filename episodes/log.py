@@ -1,7 +1,7 @@
 """A file's episodes as one checked table, whatever format they came in."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
@@ -110,12 +110,22 @@ def checked(log: Log) -> Log:
     if rows["step"].min() == 1:
         rows = rows.with_columns(pl.col("step") - 1)
         notes += ("Steps are numbered from 1, so step 1 is taken as the first.",)
+    expected = pl.when(_same_as_previous(*EPISODE)).then(pl.col("step").shift() + 1).otherwise(0)
+    if (row := first(rows, pl.col("step") != expected)) is not None:
+        notes += (
+            f"Some steps are missing, such as the one before {source.unit} {row['line']}. Check the ids.",
+        )
     return replace(log, rows=rows.drop("earlier").rechunk(), notes=notes)
 
 
 def guess_kind(scores: pl.Series) -> ScoreKind:
     """For a score that its file doesn't describe."""
     return ScoreKind(probability=bool(scores.drop_nans().is_between(0, 1).all()))
+
+
+def refuse_reserved(scores: Container[str], source: Source) -> None:
+    if STATED in scores:
+        raise InputError(f"{source.path} has a score named {STATED!r}, the confidence's own name. Rename it.")
 
 
 def first(rows: pl.DataFrame, fault: pl.Expr) -> dict | None:

@@ -30,14 +30,17 @@ def uncompressed_name(path: Path) -> Path:
 
 
 def read_whole(path: Path) -> bytes:
+    chunks, size = [], 0
     with _opened(path) as file:
-        content = b"" if path.stat().st_size > MAX_WHOLE_BYTES else file.read(MAX_WHOLE_BYTES)
-        if file.read(1):
-            raise InputError(
-                f"{path} holds more than {MAX_WHOLE_BYTES >> 20:,} MiB, the limit for its format. "
-                "Drop the columns that aren't needed, or save it as JSON Lines or uncompressed Parquet."
-            )
-    return content
+        for chunk in iter(lambda: file.read(1 << 20), b""):
+            chunks.append(chunk)
+            size += len(chunk)
+            if max(size, path.stat().st_size) > MAX_WHOLE_BYTES:
+                raise InputError(
+                    f"{path} holds more than {MAX_WHOLE_BYTES >> 20:,} MiB, the limit for its format. "
+                    "Drop the columns that aren't needed, or save it as JSON Lines or uncompressed Parquet."
+                )
+    return b"".join(chunks)
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -12,7 +12,7 @@ from .cells import Column
 from .delimited import read_delimited
 from .errors import InputError
 from .jsonl import Record
-from .log import STATED, Log, guess_kind, score_column
+from .log import STATED, Log, guess_kind, refuse_reserved, score_column
 from .records import Provenance, ScoreKind
 from .source import COMPRESSED, Source, read_whole
 
@@ -88,16 +88,11 @@ class Table:
         task, attempt, step = map(self.find, ("task_id", "attempt", "step"))
         if attempt or step:
             task = self.need("task_id")
-        values = {name: self.need(name).scores() for name in scores}
-        for name in self.header:
-            if SCORE_PREFIX.match(name) and name not in (*scores, *self.names.values(), by):
-                column = self.need(name)
-                if column.has_numbers():
-                    values[SCORE_PREFIX.sub("", name, count=1)] = column.scores()
+        values, notes = self._other_scores(scores, by)
         kinds = {name: guess_kind(column) for name, column in values.items()}
         known = {plain(name) for name in ("", by or "", *self.names.values())}
         if self.find("confidence") or (not values and set(map(plain, self.header)) - known):
-            values = {STATED: self.need("confidence").confidences()} | _without_stated(values, self.source)
+            values = {STATED: self.need("confidence").confidences()} | values
             kinds = {STATED: ScoreKind()} | kinds
 
         rows = self.rows.select(
@@ -110,13 +105,12 @@ class Table:
             withheld=False,
             **{score_column(name): column for name, column in values.items()},
         )
-        notes = ()
         if not task:
-            notes = ("There is no task_id column, so each row is taken as a task of its own.",)
+            notes.append("There is no task_id column, so each row is taken as a task of its own.")
         elif not attempt and not step and rows.select("group", "task_id").is_duplicated().any():
             rows = rows.with_columns(attempt=pl.int_range(pl.len()).over("group", "task_id").cast(pl.String))
-            notes = ("There is no attempt or step column, so each row is taken as a whole attempt.",)
-        return Log(self.source, rows, kinds, self._provenances(), notes=notes)
+            notes.append("There is no attempt or step column, so each row is taken as a whole attempt.")
+        return Log(self.source, rows, kinds, self._provenances(), notes=tuple(notes))
 
     def texts(self, lines: set[int]) -> dict[int, list[tuple[str, str]]]:
         """The observation and the action on each of these lines."""
@@ -127,6 +121,19 @@ class Table:
         )
         found = zip(self.rows["line"].filter(wanted), observations, actions, strict=True)
         return {line: [(observation, action)] for line, observation, action in found}
+
+    def _other_scores(self, asked: Sequence[str], by: str | None) -> tuple[dict[str, pl.Series], list[str]]:
+        """Those named `score_...` and those asked for, with a note for each that is passed over."""
+        values, notes = {}, []
+        for name in self.header:
+            if SCORE_PREFIX.match(name) and name not in (*asked, *self.names.values(), by):
+                if (column := self.need(name)).has_numbers():
+                    values[SCORE_PREFIX.sub("", name, count=1).lower()] = column.scores()
+                else:
+                    notes.append(f"Column {name!r} holds no plain number, so it is not judged as a score.")
+        values |= {name: self.need(name).scores() for name in asked if name not in values}
+        refuse_reserved(values, self.source)
+        return values, notes
 
     def _provenances(self) -> tuple[Provenance, ...]:
         """A `prompt` that changes from row to row is each task's own text, and says nothing of the agent."""
@@ -140,9 +147,3 @@ class Table:
     def _no_column(self, name: str, fix: str) -> InputError:
         present = ", ".join(repr(each[:40]) for each in self.header[:30])
         return InputError(f"{self.source.path} has no column {name!r}; it has {present}. {fix}".strip())
-
-
-def _without_stated(values: dict[str, pl.Series], source: Source) -> dict[str, pl.Series]:
-    if STATED in values:
-        raise InputError(f"{source.path} has a score named {STATED!r}, the confidence's own name. Rename it.")
-    return values

@@ -20,7 +20,7 @@ TAIL = 0.025  # on each side of a 95% interval
 MAX_RESAMPLES = 20_000
 # More tasks than this are dealt at random into blocks, which are as independent as the tasks are.
 # Resampling blocks then costs the same however long the file is.
-MAX_BLOCKS = 2_000
+MAX_BLOCKS = 1_000
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def test_a_score_that_some_steps_lack_stays_on_its_own_steps(save):
         ({"task_id": 1, "attempt": 0, "steps": []}, "`success` is missing"),
         (MINIMAL | {"success": 0.5}, "`success` is 0.5"),
         (MINIMAL | {"steps": [STEP | {"confidence": 80}]}, "not between 0 and 1"),
-        (MINIMAL | {"steps": [STEP | {"confidence": float("nan")}]}, "Write null"),
+        (MINIMAL | {"steps": [STEP | {"confidence": float("inf")}]}, "Write null"),
         (MINIMAL | {"steps": [{"Confidence": 0.8}]}, "`steps.0.confidence` is missing"),
         (CHAT | {"reward": 0.5}, "`success` is 0.5"),
         (CHAT | {"reward": None}, "--column success=KEY"),
@@ -87,6 +87,12 @@ def test_a_score_that_some_steps_lack_stays_on_its_own_steps(save):
 def test_a_fault_is_named_with_its_line(save, second, message):
     with pytest.raises(InputError, match=rf"episodes\.jsonl:2: .*{message}"):
         read_log(save(MINIMAL, second))
+
+
+def test_nan_is_a_missing_number_and_null_is_no_text(save):
+    step = {"action": None, "confidence": np.nan, "scores": {"logprob": np.nan}}
+    [episode] = read_episodes(save(MINIMAL | {"steps": [step]}))
+    assert episode.steps == (Step("", "", None, {"logprob": None}),)
 
 
 def test_a_newer_format_is_refused_whatever_its_keys(save):

@@ -55,7 +55,7 @@ def assert_clean(log):
         pytest.param(CLEAN.replace("\n", ",,\n"), id="empty columns"),
         pytest.param(CLEAN.replace(HEADER, "Task ID,Attempt,STEP,Confidence,Success\n"), id="letter case"),
         pytest.param(CLEAN.replace(",1\n", ",TRUE\n").replace(",0\n", ",no\n"), id="words"),
-        pytest.param(CLEAN.replace(",1\n", ",1.0\n").replace("0,1,", "0,1.0,"), id="floats"),
+        pytest.param(CLEAN.replace(",1\n", ",1.0\n").replace("0,1,", "0.0,1.0,"), id="floats"),
         pytest.param(
             CLEAN.replace("0.85", "85%").replace("0.123", "12.3 %").replace(",,", ",N/A,"), id="percent"
         ),
@@ -133,8 +133,16 @@ def test_with_only_a_task_each_row_is_an_attempt(read):
     assert "whole attempt" in log.notes[0]
 
 
+def test_ids_that_look_alike_are_one_and_a_mistyped_one_is_noted(read):
+    rows = HEADER + "caf\xe9 1,0,0,0.5,1\ncafe\u0301\xa01,0,1,0.5,1\n"
+    assert (read(rows).task_ids.to_list(), read(rows).notes) == (["caf\xe9 1"], ())
+    assert "missing, such as the one before line 4" in read(rows + "cafe 1,0,2,0.5,1\n").notes[0]
+
+
 def test_other_scores_are_found_by_prefix_or_by_name(read):
-    log = read("confidence,success,score_probe,lp,tokens,score_note\n0.5,1,0.9,-2.5,7,good\n", scores=["lp"])
+    log = read(
+        "confidence,success,Score Probe,lp,tokens,score_note\n0.5,1,0.9,-2.5,7,good\n", scores=["lp", "probe"]
+    )
     assert {name: kind.probability for name, kind in log.kinds.items()} == {
         "stated": True,
         "lp": False,
