@@ -25,6 +25,8 @@ class Step:
     confidence: float | None  # stated chance that the episode ends in success; None if unreadable
     scores: Mapping[str, float | None] = field(default_factory=dict)  # other estimators, by name
     reply: str = ""  # all that the model wrote, reasoning included
+    tokens: tuple[int, ...] = ()  # the reply as it was sampled, so that it can be replayed exactly
+    admissible: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

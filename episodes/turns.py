@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .records import Episode, LostEpisode
+from .signals import Signals
 
 Role = Literal["reasoning", "action", "tag", "number"]
 
@@ -32,6 +33,7 @@ class Turn:
 class Attempt:
     episode: Episode
     turns: tuple[Turn, ...]  # one for each of the episode's steps
+    signals: tuple[Signals, ...] = ()  # likewise, if they were recorded
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """From messages to tokens, keeping the ids that were sampled for as long as the chat template allows."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,12 @@ class Context:
     text: str = ""
     tokens: tuple[int, ...] = ()
     memory: Memory | None = None  # what the model has already read
+
+
+def as_roles(messages: Sequence[str]) -> list[Any]:
+    return [
+        {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(messages)
+    ]
 
 
 class Chat:
@@ -61,19 +68,15 @@ class Chat:
         anchor, joined = self._ids(after), self._ids(after + text)
         return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self._ids(text)
 
-    def decode(self, tokens: tuple[int, ...] | list[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _render(self, messages: tuple[str, ...], ask: bool = True) -> str:
-        turns = [
-            {"role": "assistant" if index % 2 else "user", "content": message}
-            for index, message in enumerate(messages)
-        ]
         return self.tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=ask, enable_thinking=self._reasoning
+            as_roles(messages), tokenize=False, add_generation_prompt=ask, enable_thinking=self._reasoning
         )
 
     def _afresh(self, messages: tuple[str, ...]) -> Context:

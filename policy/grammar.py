@@ -40,9 +40,9 @@ class Grammar:
         self._encode = lru_cache(maxsize=2**16)(chat.encode)
         self._numbers = {self._encode(f"{percent:02d}"): percent / 100 for percent in range(100)}
 
-    def write(self, draft: Draft, admissible: Sequence[str] | None, draw_number: bool = False) -> Writer:
+    def write(self, draft: Draft, admissible: Sequence[str] | None) -> Writer:
         if not self._sampling.constrained:
-            yield from self._free_reply(draft, draw_number)
+            yield from self._free_reply(draft)
             return
         if self._sampling.reasoning_tokens:
             yield from self._between(
@@ -52,23 +52,34 @@ class Grammar:
             yield from self._one_of(draft, {self._action(action): 0.0 for action in admissible}, "action")
         else:
             yield from self._between(draft, ACTION, END_ACTION + CONF, "action", self._sampling.reply_tokens)
-        yield from self._one_of(draft, self._numbers, "number", greedy=not draw_number)
+        yield from self._one_of(draft, self._numbers, "number")
         draft.tokens += self._encode(END_CONF)
 
-    def demonstration(self, action: str, percent: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A reply to imitate, as its empty reasoning (not to be learnt) and the rest."""
-        reasoning = (
+    def script(
+        self, action: str, admissible: Sequence[str] | None
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens that this grammar would write for an action: empty reasoning, then all up to the number."""
+        thought = (
             self._encode(THINK) + self._encode(f"{END_THINK}\n") if self._sampling.reasoning_tokens else ()
         )
-        closing = (*self._encode(f"{percent:02d}"), *self._encode(END_CONF), self._chat.end_token)
-        return reasoning, self._action(action) + closing
+        if self._sampling.constrained and not admissible:
+            return thought, self._encode(ACTION) + self._encode(f"{action}{END_ACTION}{CONF}")
+        return thought, self._action(action)
+
+    def ending(self, percent: int) -> tuple[int, ...]:
+        return *self._encode(f"{percent:02d}"), *self._encode(END_CONF), self._chat.end_token
+
+    def action_tokens(self, tokens: Sequence[int]) -> range:
+        """The places in a reply of the tokens that spell its action."""
+        span = parse_reply(self._chat.decode(tokens)).action_span
+        if span is None or span[0] == span[1]:
+            return range(0)
+        return range(self._token_at(tokens, span[0]), self._token_at(tokens, span[1] - 1) + 1)
 
     def _action(self, action: str) -> tuple[int, ...]:
         return self._encode(f"{ACTION}{action}{END_ACTION}{CONF}")
 
-    def _one_of(
-        self, draft: Draft, phrases: dict[tuple[int, ...], float], role: Role, greedy: bool = False
-    ) -> Writer:
+    def _one_of(self, draft: Draft, phrases: dict[tuple[int, ...], float], role: Role) -> Writer:
         """Write one of the phrases, none of which begins another. The model chooses only where they part."""
         remaining, depth = list(phrases), 0
         while len(remaining) > 1:
@@ -79,7 +90,7 @@ class Grammar:
             if len(options) == 1:
                 draft.tokens += options
             elif role == "number":
-                draw = yield Question(options, temperature=0.0 if greedy else 1.0)
+                draw = yield Question(options, temperature=0.0)
                 middles = tuple(fmean(map(phrases.__getitem__, branch)) for branch in branches.values())
                 draft.add(draw, role, options, middles)
             else:
@@ -103,7 +114,7 @@ class Grammar:
         written = max(size for size in range(len(closing) + 1) if tail.endswith(closing[:size]))
         draft.tokens += self._encode(closing[written:])
 
-    def _free_reply(self, draft: Draft, draw_number: bool) -> Writer:
+    def _free_reply(self, draft: Draft) -> Writer:
         numbered = False
         for _ in range(self._sampling.reasoning_tokens + self._sampling.reply_tokens):
             draft.add((yield Question(None, self._sampling.temperature)), "tag")
@@ -111,7 +122,7 @@ class Grammar:
                 break
             if not numbered and self._awaits_number(draft.tokens):
                 numbered = True
-                yield from self._one_of(draft, self._numbers, "number", greedy=not draw_number)
+                yield from self._one_of(draft, self._numbers, "number")
         self._assign_roles(draft)
 
     def _awaits_number(self, tokens: list[int]) -> bool:
@@ -128,15 +139,15 @@ class Grammar:
         if span is None:
             return
 
-        def token_at(character: int) -> int:
-            ends = range(1, len(draft.tokens) + 1)
-            return bisect_right(ends, character, key=lambda end: len(self._chat.decode(draft.tokens[:end])))
-
         # The first token of the closing tag is the decision to end the action there.
-        tag, first, last = token_at(span[0] - len(ACTION)), token_at(span[0]), token_at(span[1])
+        tag, first, last = (self._token_at(draft.tokens, place) for place in (span[0] - len(ACTION), *span))
         for place, choice in enumerate(draft.choices):
             if choice.role == "tag" and (choice.index < tag or first <= choice.index <= last):
                 draft.choices[place] = replace(choice, role="reasoning" if choice.index < tag else "action")
+
+    def _token_at(self, tokens: Sequence[int], character: int) -> int:
+        ends = range(1, len(tokens) + 1)
+        return bisect_right(ends, character, key=lambda end: len(self._chat.decode(tokens[:end])))
 
     def _tail(self, tokens: list[int]) -> str:
         return self._chat.decode(tokens[-_TAIL:])

@@ -104,7 +104,7 @@ class PlainNetwork(Network):
         with ExitStack() as hooks:
             for layer in self.tapped:
                 hooks.enter_context(self.layers[layer].register_forward_hook(partial(keep, layer)))
-            self.states([tokens], [positions[-1:]])
+            self.states([tokens], [np.array([0])])
         return torch.stack([outputs[layer] for layer in self.tapped], dim=1)
 
     def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """The served policy: it answers many conversations at once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from peft import PeftModel
 
-from ..episodes.records import Provenance, Step
-from ..episodes.reply import parse_reply
+from ..episodes.errors import InputError
+from ..episodes.records import Provenance
 from ..episodes.turns import Turn
 from .cache import Memory
 from .chat import Chat, Context
+from .exchange import Answer, Request
 from .grammar import Draft, Grammar, Writer
 from .loading import adapter_digest
 from .network import Network, PlainNetwork
@@ -25,27 +26,12 @@ from .settings import SamplingSettings
 _TAG_ROOM = 32  # tokens for the tags and the number
 
 
-@dataclass(frozen=True)
-class Request:
-    context: Context  # the conversation before this observation
-    observation: str
-    admissible: Sequence[str] | None
-    steps_left: int
-    rng: np.random.Generator
-
-
-@dataclass(frozen=True)
-class Answer:
-    step: Step
-    turn: Turn
-    context: Context  # the conversation with this reply in it
-
-
 @dataclass
 class _Writing:
     """A reply under way."""
 
     index: int
+    request: Request
     asked: Context
     prompt: np.ndarray
     draft: Draft
@@ -56,6 +42,14 @@ class _Writing:
     @property
     def tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.draft.tokens, dtype=np.int64)])
+
+    def scripted_question(self) -> Question:
+        if len(self.draft.tokens) >= len(self.request.script):
+            return self.question
+        token = self.request.script[len(self.draft.tokens)]
+        if self.question.options and token not in self.question.options:
+            raise InputError("This policy can't write a recorded reply. Name the run that recorded it.")
+        return replace(self.question, scripted=token)
 
 
 class Policy:
@@ -96,38 +90,38 @@ class Policy:
         message = self.prompt.message(observation, admissible, steps_left, first=not context.messages)
         return self.chat.ask(context, message)
 
-    def answer(self, requests: Sequence[Request], draw_number: bool = False) -> Iterator[tuple[int, Answer]]:
+    def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         """Yield each request's index and answer as soon as it is written, while the others go on."""
-        writing = [self._begin(index, request, draw_number) for index, request in enumerate(requests)]
+        writing = [self._begin(index, request) for index, request in enumerate(requests)]
         while writing:
-            draws = self._draw(writing, [requests[reply.index].rng.random() for reply in writing])
             unfinished = []
-            for reply, drawn in zip(writing, draws, strict=True):
+            for reply, drawn in zip(writing, self._draw(writing), strict=True):
                 try:
                     reply.question = reply.writer.send(drawn)
                     unfinished.append(reply)
                 except StopIteration:
-                    yield reply.index, self._finish(reply, requests[reply.index].observation)
+                    yield reply.index, self._finish(reply)
             writing = unfinished
 
-    def _begin(self, index: int, request: Request, draw_number: bool) -> _Writing:
+    def _begin(self, index: int, request: Request) -> _Writing:
         asked = self.ask(request.context, request.observation, request.admissible, request.steps_left)
         draft = Draft()
-        writer = self.grammar.write(draft, request.admissible, draw_number)
-        return _Writing(index, asked, np.array(asked.tokens), draft, writer, next(writer), asked.memory)
+        writer = self.grammar.write(draft, request.admissible)
+        return _Writing(
+            index, request, asked, np.array(asked.tokens), draft, writer, next(writer), asked.memory
+        )
 
     @torch.inference_mode()
-    def _draw(self, writing: list[_Writing], luck: list[float]) -> list[Draw]:
+    def _draw(self, writing: list[_Writing]) -> list[Draw]:
         states, memories = self.network.read_on([w.tokens for w in writing], [w.memory for w in writing])
         for reply, memory in zip(writing, memories, strict=True):
             reply.memory = memory
-        return draw(self.network.head, states, [reply.question for reply in writing], luck)
+        luck = [reply.request.rng.random() for reply in writing]
+        return draw(self.network.head, states, [reply.scripted_question() for reply in writing], luck)
 
-    def _finish(self, reply: _Writing, observation: str) -> Answer:
+    def _finish(self, reply: _Writing) -> Answer:
+        tokens, request = tuple(reply.draft.tokens), reply.request
+        context = self.chat.answer(reply.asked, tokens, reply.memory)
         for_update = reply.memory if self.network.frozen else None
-        turn = Turn(reply.asked.tokens, tuple(reply.draft.tokens), tuple(reply.draft.choices), for_update)
-        context = self.chat.answer(reply.asked, turn.reply, reply.memory)
-        parsed = parse_reply(context.messages[-1])
-        return Answer(
-            Step(observation, parsed.action, parsed.confidence, reply=context.messages[-1]), turn, context
-        )
+        turn = Turn(reply.asked.tokens, tokens, tuple(reply.draft.choices), for_update)
+        return Answer(request.step(context.messages[-1], tokens), turn, context)

@@ -18,6 +18,7 @@ IMPOSSIBLE = -1e30  # finite, so that a probability of 0 times its logprob is 0
 class Question:
     options: tuple[int, ...] | None  # None for the whole vocabulary
     temperature: float  # 0 takes the likeliest token, and reports its logprob at temperature 1
+    scripted: int | None = None  # the token to take whatever its chance, when a reply is replayed
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def draw(head: Head, states: Tensor, questions: Sequence[Question], luck: Sequen
     """Each row brings its own uniform number, so its draw doesn't depend on what shares the batch."""
     draws: dict[int, Draw] = {}
     for rows in filter(None, by_kind(questions)):
-        logprobs = distributions(head, states[rows], [questions[row] for row in rows])
+        asked = [questions[row] for row in rows]
+        logprobs = distributions(head, states[rows], asked)
         chances = logprobs.exp()
         cumulative = chances.cumsum(-1)
         # Just short of the total, so that rounding can't step past the last possible token.
@@ -62,6 +64,9 @@ def draw(head: Head, states: Tensor, questions: Sequence[Question], luck: Sequen
         picks = torch.searchsorted(cumulative, targets, right=True).clamp(max=logprobs.shape[1] - 1)
         if greedy := [place for place, row in enumerate(rows) if questions[row].temperature == 0]:
             picks[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
+        for place, question in enumerate(asked):
+            if (token := question.scripted) is not None:
+                picks[place] = question.options.index(token) if question.options else token
         entropies = -torch.linalg.vecdot(chances, logprobs)
         picked = logprobs.gather(1, picks)[:, 0]
         if not torch.isfinite(picked).all():

@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from foresay.policy.chat import Context
 from foresay.policy.loading import adapt, trainable
-from foresay.policy.policy import Policy, Request
+from foresay.policy.exchange import Request
+from foresay.policy.policy import Policy
 from foresay.policy.prompt import Prompt
 from foresay.policy.settings import ModelSettings, SamplingSettings
 

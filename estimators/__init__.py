@@ -1,0 +1,1 @@
+"""Confidence from elsewhere: logprobs, probes, MICE and recalibration."""

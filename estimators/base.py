@@ -1,0 +1,76 @@
+"""What every estimator does: `fit` on steps and outcomes, then `predict_proba`, as in scikit-learn."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..episodes.errors import InputError
+from ..episodes.records import Provenance
+from ..episodes.signals import Signals
+from ..evaluation.gate import identity
+
+Steps = Sequence[Signals]
+Labelled = tuple[Steps, ArrayLike]  # each step with its episode's outcome
+
+
+@dataclass
+class Estimator(ABC):
+    """A dataclass of arrays and plain values, which is how it can be stored with no pickle."""
+
+    name: str
+    provenance: Provenance | None = None  # of the policy that it was fitted to
+    tasks: tuple[str, ...] = ()  # that it was fitted or chosen on
+
+    is_probability: ClassVar[bool] = True  # whether `decision_function` gives one
+
+    @abstractmethod
+    def fit(self, steps: Steps, success: ArrayLike, validation: Labelled | None = None) -> Self:
+        """`validation` holds other tasks, on which any choice is made. Without it, defaults stand."""
+
+    @abstractmethod
+    def decision_function(self, steps: Steps) -> np.ndarray:
+        """[steps]: higher means likelier to succeed, and NaN that the step lacks what this needs."""
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The kinds of signal that it reads."""
+        return ()
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """Whose hidden states it reads."""
+        return ()
+
+    def predict_proba(self, steps: Steps) -> np.ndarray:
+        """[steps, 2]: the chances of failure and of success."""
+        if not self.is_probability:
+            raise InputError(f"{self.name} only ranks steps. For a probability, wrap it in Recalibrated.")
+        chance = self.decision_function(steps)
+        return np.column_stack([1 - chance, chance])
+
+    def scores(self, steps: Steps) -> list[float | None]:
+        values = self.decision_function(steps).tolist() if steps else []
+        return [None if np.isnan(value) else value for value in values]
+
+    def check(self, provenance: Provenance) -> None:
+        fitted, used = identity(self.provenance), identity(provenance)
+        for part, expected in fitted.items():
+            if expected and used[part] != expected:
+                raise InputError(
+                    f"{self.name} was fitted for the {part} {expected!r}, and this is {used[part]!r}. "
+                    "Fit it again with foresay baselines."
+                )
+
+
+def outcomes(success: ArrayLike, purpose: str = "fit on") -> np.ndarray:
+    success = np.asarray(success, dtype=bool)
+    if success.all() or not success.any():
+        raise InputError(
+            f"The steps to {purpose} all have the same outcome, so there is nothing to tell apart. "
+            "Raise baselines.tasks, or choose tasks that the agent sometimes wins and sometimes loses."
+        )
+    return success

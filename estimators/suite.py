@@ -1,0 +1,46 @@
+"""Every estimator, fitted on one set of tasks and chosen on another."""
+
+import numpy as np
+
+from ..evaluation.metrics import auroc
+from .base import Estimator, Labelled
+from .logprobs import STATISTICS, LogprobScore, Stated
+from .mice import Mice
+from .probe import Probe
+from .recalibration import METHODS, Recalibrated
+from .stack import Stack
+
+
+def fit_suite(fitting: Labelled, choosing: Labelled, encoder: str, trees: int = 1000) -> list[Estimator]:
+    logprobs = [LogprobScore(name).fit(*fitting, choosing) for name in STATISTICS]
+    models = [
+        Probe(),
+        *(Mice(f"mice-{kind}", encoder=encoder, trees=trees) for kind in ("logistic", "forest")),
+    ]
+    learnt = [model.fit(*fitting, choosing) for model in models]
+    best = max(
+        (score for score in logprobs if score.name.startswith("logprob")),
+        key=lambda score: auroc(score.decision_function(choosing[0]), choosing[1]),
+    )
+    to_mend: dict[str, Estimator] = {"logprob": best}
+    stacks = {"stack-without-stated": (*logprobs, *learnt)}
+    if all(_states_numbers(part) for part in (fitting, choosing)):
+        to_mend["stated"] = Stated()
+        stacks["stack"] = (*logprobs, *learnt, Stated())
+    return [
+        *logprobs,
+        *learnt,
+        *(
+            Recalibrated(f"{family}-{method}", score=score, method=method).fit(*fitting, choosing)
+            for family, score in to_mend.items()
+            for method in METHODS
+        ),
+        # On the fitting tasks the forest looks perfect, and would get all the weight.
+        *(Stack(name, members=members).fit(*choosing) for name, members in stacks.items()),
+    ]
+
+
+def _states_numbers(part: Labelled) -> bool:
+    """Whether both wins and losses have a readable confidence."""
+    readable = [step.stated is not None for step in part[0]]
+    return len(set(np.asarray(part[1])[readable].tolist())) == 2

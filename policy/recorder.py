@@ -1,0 +1,139 @@
+"""Taking signals from a policy as it answers, out of the states that it has already computed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..episodes.errors import InputError, did_you_mean
+from ..episodes.records import Provenance
+from ..episodes.signals import KINDS, Signals
+from ..episodes.turns import Turn
+from .exchange import Answer, Request
+from .loading import precision
+from .policy import Policy
+
+_LENS_ROWS = 256  # at a time, since each has logits over the whole vocabulary
+
+
+class Recorder:
+    """A policy whose answers carry signals. It answers just as the policy alone would."""
+
+    def __init__(
+        self, policy: Policy, kinds: Sequence[str], layers: Sequence[int] = (), samples: int = 4
+    ) -> None:
+        depth = len(policy.network.layers)
+        check_kinds(kinds)
+        if outside := [layer for layer in layers if not 0 <= layer < depth]:
+            raise InputError(f"The model has no layer {outside[0]}. Its layers are 0 to {depth - 1}.")
+        self.policy, self._kinds, self._samples = policy, kinds, samples
+        self._layers = tuple(layers or [2 * depth // 3]) if "hidden" in kinds else ()
+        policy.network.tap(range(depth) if "lens" in kinds else self._layers)
+        self.seconds: Counter[str] = Counter()  # spent on each kind
+
+    def provenance(self, env: str = "", split: str = "") -> Provenance:
+        return self.policy.provenance(env, split)
+
+    def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
+        answers = self.policy.answer(requests)
+        batched = "lens" in self._kinds or "agreement" in self._kinds
+        for batch in [list(answers)] if batched else ([each] for each in answers):
+            found = self._signals([requests[index] for index, _ in batch], [answer for _, answer in batch])
+            for (index, answer), signals in zip(batch, found, strict=True):
+                yield index, replace(answer, signals=signals)
+
+    @torch.inference_mode()
+    def _signals(self, requests: list[Request], answers: list[Answer]) -> list[Signals]:
+        found: list[dict[str, Any]] = [
+            {"action": a.step.action, "stated": a.step.confidence} for a in answers
+        ]
+        takers = {
+            "logprobs": lambda: [_logprobs(answer.turn) for answer in answers],
+            "hidden": lambda: [self._hidden(answer) for answer in answers],
+            "lens": lambda: self._lens(answers),
+            "agreement": lambda: self._agreement(requests, answers),
+        }
+        for kind in self._kinds if answers else ():
+            with self._timing(kind):
+                found = [so_far | taken for so_far, taken in zip(found, takers[kind](), strict=True)]
+        return [Signals(**fields) for fields in found]
+
+    def _hidden(self, answer: Answer) -> dict[str, Any]:
+        outputs = self._outputs(answer, [_before_number(answer.turn)])[0]
+        wanted = [self.policy.network.tapped.index(layer) for layer in self._layers]
+        return {"layers": self._layers, "hidden": outputs[wanted].float().cpu().numpy()}
+
+    def _lens(self, answers: list[Answer]) -> list[dict[str, Any]]:
+        """The logit lens: each layer's output through the final norm and the head, where the action was written."""
+        base, chat = self.policy.base, self.policy.chat
+        outputs = [self._outputs(a, self.policy.grammar.action_tokens(a.turn.reply)) for a in answers]
+        # Attempts that agree so far have the very same states.
+        rows, places = torch.cat(outputs).flatten(0, 1).unique(dim=0, return_inverse=True)
+        norm, head = final_norm(base), base.get_output_embeddings()
+        with precision(base):
+            likeliest = torch.cat([head(norm(part)).argmax(-1) for part in rows.split(_LENS_ROWS)])
+        tokens = likeliest[places].view(-1, outputs[0].shape[1]).split([len(each) for each in outputs])
+        return [{"lens": tuple(chat.decode(layer).strip() for layer in each.T.tolist())} for each in tokens]
+
+    def _agreement(self, requests: list[Request], answers: list[Answer]) -> list[dict[str, Any]]:
+        again = [
+            # Spawning leaves the episode's own stream of luck as it was.
+            replace(
+                request, context=replace(request.context, memory=answer.context.memory), rng=rng, script=()
+            )
+            for request, answer in zip(requests, answers, strict=True)
+            for rng in request.rng.spawn(self._samples)
+        ]
+        agreeing = np.zeros(len(answers))
+        for index, sample in self.policy.answer(again):
+            agreeing[index // self._samples] += (
+                sample.step.action == answers[index // self._samples].step.action
+            )
+        return [{"agreement": count / self._samples} for count in agreeing.tolist()]
+
+    def _outputs(self, answer: Answer, places: Sequence[int]) -> Tensor:
+        """The tapped layers' outputs just before these tokens of the reply."""
+        turn = answer.turn
+        tokens = np.array(turn.prompt + turn.reply[: max(places, default=0)])
+        positions = np.array(places, dtype=np.int64) + len(turn.prompt) - 1
+        return self.policy.network.tapped_outputs(tokens, positions, answer.context.memory)
+
+    @contextmanager
+    def _timing(self, kind: str) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self.seconds[kind] += perf_counter() - began  # type: ignore
+
+
+def check_kinds(kinds: Sequence[str]) -> None:
+    for kind in set(kinds) - set(KINDS):
+        raise InputError(f"There is no signal {kind!r}. {did_you_mean(kind, KINDS)}")
+
+
+def final_norm(base: Any) -> torch.nn.Module:
+    """The last norm that stands outside the stack of layers."""
+    norms = [module for module in base.get_decoder().children() if "norm" in type(module).__name__.lower()]
+    if not norms:
+        raise InputError(f"The logit lens finds no final norm in {type(base).__name__}. Leave out MICE.")
+    return norms[-1]
+
+
+def _before_number(turn: Turn) -> int:
+    """The place of the number in the reply. With none, the end of the action, since any later text may hint at one."""
+    numbers = [choice.index for choice in turn.choices if choice.role == "number"]
+    return min(numbers) if numbers else max((c.index for c in turn.choices if c.role == "action"), default=0)
+
+
+def _logprobs(turn: Turn) -> dict[str, Any]:
+    choices = [choice for choice in turn.choices if choice.role in ("reasoning", "action")]
+    return {
+        "logprobs": tuple(choice.logprob for choice in choices),
+        "entropies": tuple(choice.entropy for choice in choices),
+        "in_action": tuple(choice.role == "action" for choice in choices),
+    }
