@@ -9,6 +9,7 @@ from string import ascii_lowercase
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.error import ResetNeeded
 
 from .errors import EnvError
@@ -70,6 +71,10 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
 
     def prepare(self, task_id: str) -> None:
         """Do a task's slow one-off work, such as compiling its game, ahead of the first reset."""
+
+    def reseed(self, seed: int) -> None:
+        """Give the rest of this episode new luck, as a fork of it needs."""
+        self.np_random = np.random.default_rng(seed)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

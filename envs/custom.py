@@ -56,11 +56,10 @@ class CustomEnv(TaskEnv):
         )
 
     def oracle(self) -> str | None:
-        if not hasattr(self._env.unwrapped, "oracle"):
-            raise EnvError(
-                f"{self._name} has no oracle() to warm-start from. Add one, or set warmup.steps=0."
-            )
-        return self._env.get_wrapper_attr("oracle")()
+        return self._env.get_wrapper_attr("oracle")() if self._env.has_wrapper_attr("oracle") else None
+
+    def reseed(self, seed: int) -> None:
+        self._env.unwrapped.np_random = np.random.default_rng(seed)
 
     def close(self) -> None:
         self._env.close()

@@ -52,20 +52,22 @@ class EnvRecipe:
         entry = self.spec.entry_point
         return entry.partition(":")[0] if isinstance(entry, str) else entry.__module__
 
-    def make(self, split: str) -> TaskEnv:
+    def arguments(self, split: str) -> dict[str, Any]:
+        """For the constructor, which gets `split` and `max_steps` only if it takes them."""
         entry: Any = self.spec.entry_point
         parameters = inspect.signature(
             load_env_creator(entry) if isinstance(entry, str) else entry
         ).parameters
-        arguments = {**self.options, "split": split}
-        for ours in ("split", "max_steps"):
-            if ours not in parameters:
-                arguments.pop(ours, None)
+        given = {**self.options, "split": split}
+        arguments = {k: v for k, v in given.items() if k in parameters or k not in ("split", "max_steps")}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for option in arguments.keys() - parameters.keys():
-                raise EnvError(
-                    f"env.{option}: {self.spec.id} has no such option. {_nearest(option, [*parameters, 'name', 'max_steps'])}"
-                )
+                nearest = _nearest(option, [*parameters, "name", "max_steps"])
+                raise EnvError(f"env.{option}: {self.spec.id} has no such option. {nearest}")
+        return arguments
+
+    def make(self, split: str) -> TaskEnv:
+        arguments = self.arguments(split)
         env = gymnasium.make(
             replace(self.spec, max_episode_steps=None, disable_env_checker=True), **arguments
         )
@@ -74,7 +76,7 @@ class EnvRecipe:
             return env.unwrapped
         own_limit = self.spec.max_episode_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
         return CustomEnv(
-            env, self.spec.id, split, "split" in parameters, self.options.get("max_steps", own_limit)
+            env, self.spec.id, split, "split" in arguments, self.options.get("max_steps", own_limit)
         )
 
 

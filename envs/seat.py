@@ -7,6 +7,8 @@ from .base import Scene, TaskEnv
 from .errors import EnvError
 from .recipe import EnvRecipe
 
+Past = Sequence[tuple[str, str | None]]  # each observation with the action that followed; None after the last
+
 
 class SeatLost(Exception):
     """The environment raised, hung or died. That costs one episode, and is not the agent's failure."""
@@ -52,6 +54,17 @@ class Seat:
         observation, _, terminated, truncated, info = self._playing.step(action)
         return Scene(observation, info.get("admissible"), terminated or truncated, info["success"], truncated)
 
+    def fork(self, split: str, task_id: str, seed: int, past: Past, action: str, luck: int) -> Scene:
+        """Play an episode again as far as `past` goes, then take `action` with new luck."""
+        self._replay(split, task_id, seed, past)
+        self._playing.reseed(luck)
+        return self.step(action)
+
+    def advise(self, split: str, task_id: str, seed: int, past: Past) -> str | None:
+        """The oracle's action at the end of `past`."""
+        self._replay(split, task_id, seed, past)
+        return self._playing.oracle()
+
     def demonstrate(self, split: str, task_id: str, seed: int) -> Sequence[tuple[Scene, str]]:
         """The oracle's actions, each with the scene that it answered, until it wins or the steps run out."""
         scene, moves = self.reset(split, task_id, seed), []
@@ -59,6 +72,17 @@ class Seat:
             moves.append((scene, action))
             scene = self.step(action)
         return moves
+
+    def _replay(self, split: str, task_id: str, seed: int, past: Past) -> None:
+        scene = self.reset(split, task_id, seed)
+        for observation, action in past:
+            if scene.text != observation or scene.over:
+                raise EnvError(
+                    f"Task {task_id!r} went another way under the same seed and actions, so it can't be forked. "
+                    "Draw all of the environment's randomness from self.np_random."
+                )
+            if action is not None:
+                scene = self.step(action)
 
     def _env(self, split: str) -> TaskEnv:
         if split not in self._envs:

@@ -3,12 +3,11 @@
 from zlib import crc32
 
 from .base import SPLITS
-from .errors import EnvError
+from .options import check_choice
 
 
 def check_split(split: str) -> None:
-    if split not in SPLITS:
-        raise EnvError(f"There is no split {split!r}. Choose from: {', '.join(SPLITS)}.")
+    check_choice("split", split, SPLITS)
 
 
 def split_of(name: str) -> str:

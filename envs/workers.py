@@ -85,7 +85,7 @@ def open_seats(recipe: EnvRecipe, count: int, workers: bool, timeout: float) -> 
 
 
 def _serve(pipe: Connection, recipe: EnvRecipe, timeout: float, environment: dict[str, str]) -> None:
-    os.setsid()
+    os.setpgid(0, 0)
     os.environ.update(environment)
     tempfile.tempdir = environment["TMPDIR"]
     watcher = threading.Thread(target=_die_with_parent, args=[tempfile.tempdir], daemon=True)

@@ -9,6 +9,8 @@ _HOMES = {
     "Gate": "evaluation.gate",
     "apply_gate": "evaluation.gate_apply",
     "audit_gate": "evaluation.gate_audit",
+    "baselines": "rl.baselines",
+    "foresight": "rl.foresight",
     "evaluate": "evaluation.evaluate",
     "fit_gate": "evaluation.gate_fit",
     "fetch_data": "envs.data",

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from ..episodes.atomic import atomically
 from ..episodes.errors import InputError
 from ..policy.loading import ADAPTER_WEIGHTS
-from .agent import save_agent
+from .card import save_agent
 from .learner import Learner
 
 _OPTIMIZER = "optimizer.safetensors"

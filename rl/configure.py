@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import ValidationError
@@ -48,6 +49,13 @@ def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             overrides[key] = {"true": True, "false": False, "": None}.get(text.lower(), text)
     return overrides
+
+
+def import_function(path: str) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Can't import {path!r}: {error}. Write it as module:function.") from error
 
 
 def _validate(table: dict[str, Any], overrides: Overrides, source: str) -> Settings:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -10,101 +9,114 @@ import numpy as np
 
 from ..envs.base import Scene
 from ..envs.seat import SeatLost
-from ..episodes.records import Episode, LostEpisode, Provenance, Step
-from ..episodes.turns import Attempt, Group, Turn
+from ..episodes.records import Episode, LostEpisode, Provenance
+from ..episodes.turns import Attempt, Group
 from ..policy.chat import Context
-from ..policy.policy import Answer, Policy, Request
+from ..policy.exchange import Answer, Answerer, NoAnswer, Request
 from .arena import Arena, Split
 from .seeds import Seed
 
 Result = Attempt | LostEpisode
 
 
-@dataclass
 class Game:
-    """An episode under way."""
+    """An episode under way. Gated, replayed and forked episodes each change a method or two."""
 
-    task_id: str
-    attempt: int
-    seed: Seed
-    context: Context = field(default_factory=Context)
-    steps: list[Step] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.rng = np.random.default_rng((*self.seed, self.attempt))
+    def __init__(self, split: Split, task_id: str, attempt: int, seed: Seed) -> None:
+        self.split, self.task_id, self.attempt = split, task_id, attempt
+        self.rng = np.random.default_rng((*seed, attempt))
         self.env_seed = int(self.rng.integers(2**31))
+        self.context = Context()
+        self.answers: list[Answer] = []
+        self.seat: Any = None
 
-    def open(self, seat: Any, split: Split) -> None:
-        seat.send("reset", split.name, self.task_id, self.env_seed)
+    def open(self) -> None:
+        self.seat.send("reset", self.split.name, self.task_id, self.env_seed)
 
-    def take(self, answer: Answer, seat: Any) -> None:
+    def look(self) -> Scene:
+        return self.seat.receive()
+
+    def request(self, scene: Scene) -> Request:
+        steps_left = self.split.max_steps - len(self.answers)
+        return Request(self.context, scene.text, scene.admissible, steps_left, self.rng)
+
+    def take(self, answer: Answer) -> None:
         self.context = answer.context
-        self.steps.append(answer.step)
-        self.turns.append(answer.turn)
-        seat.send("step", answer.step.action)
+        # Without its context, whose text and cache would pile up turn after turn.
+        self.answers.append(Answer(answer.step, answer.turn, Context(), answer.signals))
+        self.act(answer.step.action)
 
-    def finish(self, scene: Scene, provenance: Provenance) -> Attempt:
-        episode = Episode(
-            self.task_id,
-            self.attempt,
-            bool(scene.success),
-            tuple(self.steps),
-            scene.timed_out,
-            provenance=provenance,
+    def act(self, action: str) -> None:
+        self.seat.send("step", action)
+
+    def episode(self, scene: Scene, provenance: Provenance) -> Episode:
+        steps = tuple(answer.step for answer in self.answers)
+        return Episode(
+            self.task_id, self.attempt, bool(scene.success), steps, scene.timed_out, provenance=provenance
         )
-        return Attempt(episode, tuple(self.turns))
 
 
 def play(
-    policy: Policy, arena: Arena, split: Split, games: Iterable[Game], together: int = 1
+    policy: Answerer, arena: Arena, split: Split, games: Iterable[Game], together: int = 1
 ) -> Iterator[Result]:
     """Results in the order of `games`. They begin `together` at a time, so that they can share a prompt."""
     provenance = policy.provenance(split.version, split.name)
     waiting, free = enumerate(games), deque(arena.seats)
     together = min(together, len(free))
-    live: dict[int, tuple[Game, Any]] = {}
+    live: dict[int, Game] = {}
     results: dict[int, Result] = {}
     due = 0
+
+    def end(number: int, outcome: Scene | str) -> None:
+        game = live.pop(number)
+        free.appendleft(game.seat)
+        if isinstance(outcome, str):
+            results[number] = LostEpisode(game.task_id, game.attempt, outcome)
+        else:
+            turns = tuple(answer.turn for answer in game.answers)
+            signals = tuple(answer.signals for answer in game.answers if answer.signals)
+            results[number] = Attempt(game.episode(outcome, provenance), turns, signals)
+
     while True:
         for number, game in islice(waiting, len(free) // together * together):
-            live[number] = game, free.popleft()
-            game.open(live[number][1], split)
+            live[number], game.seat = game, free.popleft()
+            game.open()
         if not live:
             return
 
         requests: dict[int, Request] = {}
-        for number, (game, seat) in list(live.items()):
+        for number, game in list(live.items()):
             try:
-                scene: Scene = seat.receive()
+                scene = game.look()
             except SeatLost as error:
-                results[number] = LostEpisode(game.task_id, game.attempt, str(error))
+                end(number, str(error))
+                continue
+            if scene.over:
+                end(number, scene)
             else:
-                if not scene.over:
-                    steps_left = split.max_steps - len(game.steps)
-                    requests[number] = Request(
-                        game.context, scene.text, scene.admissible, steps_left, game.rng
-                    )
-                    continue
-                results[number] = game.finish(scene, provenance)
-            free.appendleft(live.pop(number)[1])
+                requests[number] = game.request(scene)
 
         # Each environment steps as soon as its action is written, while the model is still at the others.
-        asked = [live[number] for number in requests]
+        numbers = list(requests)
         for index, answer in policy.answer(list(requests.values())):
-            game, seat = asked[index]
-            game.take(answer, seat)
+            if isinstance(answer, NoAnswer):
+                end(numbers[index], answer.error)
+            else:
+                live[numbers[index]].take(answer)
 
         while due in results:
             yield results.pop(due)
             due += 1
 
 
+def games_for(split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int) -> Iterator[Game]:
+    return (Game(split, task_id, attempt, seed) for task_id, seed in tasks for attempt in range(attempts))
+
+
 def play_groups(
-    policy: Policy, arena: Arena, split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int
+    policy: Answerer, arena: Arena, split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int
 ) -> Iterator[Group]:
-    games = (Game(task_id, attempt, seed) for task_id, seed in tasks for attempt in range(attempts))
-    results = play(policy, arena, split, games, together=attempts)
+    results = play(policy, arena, split, games_for(split, tasks, attempts), together=attempts)
     while group := list(islice(results, attempts)):
         yield Group(
             attempts=tuple(result for result in group if isinstance(result, Attempt)),

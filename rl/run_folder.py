@@ -54,7 +54,7 @@ class RunFolder:
             f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
             for key in sorted(old.keys() | new.keys())
             if old.get(key) != new.get(key)
-            and not key.startswith(("compute.", "log."))
+            and not key.startswith(("baselines.", "compute.", "log."))
             and not (key == "train.iterations" and new[key] > old[key])
         ]
         if changed:

@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     WARMUP = auto()
     TRAIN = auto()
     TEST = auto()
+    FORK = auto()
 
 
 def shuffled_tasks(task_ids: Sequence[str], seed: int, start: int, count: int) -> list[str]:
@@ -30,7 +31,7 @@ def shuffled_tasks(task_ids: Sequence[str], seed: int, start: int, count: int) -
 
 def warmup_tasks(task_ids: Sequence[str], seed: int, count: int) -> list[str]:
     """From the end of the first epoch, so that training meets the games it was shown as late as it can."""
-    backwards = shuffled_tasks(task_ids, seed, 0, len(task_ids))[::-1]
+    backwards = shuffled_tasks(task_ids, seed, max(len(task_ids) - count, 0), min(count, len(task_ids)))[::-1]
     return [backwards[place % len(backwards)] for place in range(count)]
 
 

@@ -15,12 +15,15 @@ from .seeds import Seed
 from .settings import Settings
 
 
-def load_policy(settings: Settings, split: Split, ranks: Ranks, adapter: Path | None = None) -> Policy:
+def load_policy(
+    settings: Settings, split: Split, ranks: Ranks, adapter: Path | None = None, prompt: Prompt | None = None
+) -> Policy:
     model = settings.model.model_copy(update={"adapter": str(adapter)}) if adapter else settings.model
+    tokenizer = load_tokenizer(model)
     return Policy(
         load_model(model, ranks.device, settings.seed),
-        load_tokenizer(model),
-        Prompt.for_game(split.instructions, settings.sampling),
+        tokenizer,
+        prompt or Prompt.for_game(split.instructions, settings.sampling),
         settings.sampling,
         settings.compute.batch_tokens,
         settings.compute.cuda_graphs,

@@ -74,6 +74,21 @@ class TestSettings(Section):
     """At each task."""
 
 
+class BaselineSettings(Section):
+    """For `foresay baselines`. A resumed run may change these."""
+
+    tasks: int = Field(200, ge=4)
+    """Of the validation split: 70% to fit estimators on, and the rest to choose layers, signs and variants."""
+    attempts: int = Field(2, ge=1)
+    """At each of those tasks."""
+    layers: int = Field(10, ge=1)
+    """How many evenly spaced layers the probe chooses from."""
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The text encoder for MICE's BERTScore."""
+    trees: int = Field(1000, ge=1)
+    """In MICE's forest."""
+
+
 class ComputeSettings(Section):
     """These change speed and memory, and results only by rounding. A resumed run may change them."""
 
@@ -89,6 +104,8 @@ class ComputeSettings(Section):
     """Give each running episode's environment a process of its own."""
     env_timeout: float = Field(120.0, gt=0)
     """Seconds after which a worker counts as hung."""
+    server_requests: int = Field(8, ge=1)
+    """In flight at once, when playing against a server."""
 
 
 class LogSettings(Section):
@@ -114,6 +131,7 @@ class Settings(Section):
     train: TrainSettings = TrainSettings()
     reward: RewardSettings = RewardSettings()
     test: TestSettings = TestSettings()
+    baselines: BaselineSettings = BaselineSettings()
     compute: ComputeSettings = ComputeSettings()
     log: LogSettings = LogSettings()
 

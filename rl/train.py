@@ -21,8 +21,8 @@ from ..episodes.jsonl import write_episodes
 from ..episodes.records import Episode, LostEpisode
 from ..policy.loading import load_tokenizer
 from ..policy.policy import Policy
-from .agent import save_agent
 from .arena import Arena, Split
+from .card import save_agent
 from .checkpoints import restore_checkpoint, save_checkpoint
 from .configure import Overrides, load_settings
 from .learner import Learner
@@ -50,7 +50,9 @@ def train(
     with Arena(settings.env, settings.compute) as arena, ExitStack() as held:
         trainer = Trainer(settings, ranks, arena, arena.split("train"))
         test = arena.split(settings.test.split)
-        if shared := set(trainer.split.task_ids) & set(test.task_ids):
+        if shared := [
+            task for task in test.task_ids[: settings.test.tasks] if task in trainer.split.task_ids
+        ]:
             raise EnvError(
                 f"{len(shared)} tasks, such as {min(shared)!r}, are in both train and {test.name}. Part them."
             )

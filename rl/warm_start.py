@@ -27,7 +27,7 @@ from .settings import Settings
 Example = dict[str, list[int]]
 _IGNORED = -100
 # transformers renamed this setting within the range of releases that we support.
-_CHECKPOINTING = (
+CHECKPOINTING = (
     f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"
 )
 
@@ -39,7 +39,9 @@ def demonstrations(
     calls = ranks.share([(split.name, task_id, place) for place, task_id in enumerate(tasks)])
     episodes = ranks.gather(list(progress(arena.each("demonstrate", calls), "oracle", len(calls))))
     if not any(episodes):
-        raise InputError("The oracle gave no action on any task. Mend it, or set warmup.steps=0.")
+        raise InputError(
+            "The environment has no oracle() that gives an action. Add one, or set warmup.steps=0."
+        )
     if (missing := sum(not moves for moves in episodes)) and ranks.is_main:
         print(f"The oracle gave nothing on {missing} of {len(episodes)} tasks.", file=sys.stderr)
     rng = np.random.default_rng((settings.seed, Purpose.WARMUP))
@@ -58,7 +60,8 @@ def to_examples(
         asked = policy.ask(context, scene.text, scene.admissible, max_steps - index)
         if not examples or asked.tokens[: len(context.tokens)] != context.tokens:
             examples.append({"input_ids": [], "labels": []})
-        reasoning, reply = policy.grammar.demonstration(action, percent=int(rng.integers(100)))
+        reasoning, reply = policy.grammar.script(action, scene.admissible)
+        reply += policy.grammar.ending(percent=int(rng.integers(100)))
         context = policy.chat.answer(asked, reasoning + reply)
         labels = examples[-1]["labels"]
         labels += [_IGNORED] * (len(context.tokens) - len(reply) - len(labels)) + list(reply)
@@ -74,7 +77,7 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
     share, longest = warmup.episodes // ranks.count, max(len(example["input_ids"]) for example in examples)
     fitting = max(1, settings.compute.batch_tokens // longest)
     batch = max(size for size in range(1, fitting + 1) if share % size == 0)
-    checkpointing: dict[str, Any] = {_CHECKPOINTING: settings.compute.gradient_checkpointing}
+    checkpointing: dict[str, Any] = {CHECKPOINTING: settings.compute.gradient_checkpointing}
     ordered = [examples[place % len(examples)] for place in range(warmup.steps * warmup.episodes)]
     with TemporaryDirectory() as scratch, progress(None, "warm start", warmup.steps) as bar:
         config = SFTConfig(

@@ -2,10 +2,14 @@
 
 import typer
 
+from .baselines import baselines
 from .data import data
 from .errors import run_plainly
 from .evaluate import evaluate
+from .foresight import foresight
 from .gate import gate
+from .rollout import rollout
+from .train import train
 
 app = typer.Typer(
     help="Train an agent to state its chance of success, and measure how far that number can be trusted.",
@@ -14,14 +18,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(train)
+app.command()(rollout)
 app.command()(evaluate)
 app.add_typer(gate, name="gate")
+app.command()(baselines)
+app.command()(foresight)
 app.command()(data)
-
-
-@app.callback()
-def _group() -> None:
-    pass
 
 
 def main() -> None:

@@ -1,19 +1,40 @@
 """What the commands that run a model have in common."""
 
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
 
 import typer
 
+from ..episodes.errors import InputError
+
+Item = TypeVar("Item")
+
+Source = Annotated[
+    str, typer.Argument(metavar="RUN|PRESET", help="A run, a checkpoint, or a preset's untrained model.")
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Option(
         "--set", metavar="KEY=VALUE", help="Change a setting, such as train.iterations=20. Repeatable."
     ),
 ]
+Estimators = Annotated[
+    list[Path] | None,
+    typer.Option("--estimator", metavar="FILE|FOLDER", help="Also score with what foresay baselines saved."),
+]
+
+
+def comma_list(text: str, kind: Callable[[str], Item]) -> list[Item]:
+    try:
+        return [kind(part) for part in text.replace(",", " ").split()]
+    except ValueError as error:
+        raise InputError(f"{text!r} is not a list of whole numbers, such as 0,1,2.") from error
 
 
 def quieten_libraries() -> None:
     from transformers.utils import logging
 
     logging.set_verbosity_error()
-    logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    # Only transformers' own bars: `disable_progress_bar` would hide those of downloads too.
+    logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))

@@ -26,10 +26,15 @@ def train(
 
     settings = load_settings(source, parse_overrides(assignments) | ({"control": control} if control else {}))
 
+    from ..evaluation.before_after import print_before_and_after
+    from ..evaluation.evaluate import evaluate
     from ..rl.train import train
 
     quieten_libraries()
     run = train(settings, out, resume=resume)
+    if os.environ.get("RANK", "0") == "0":
+        print_before_and_after(evaluate(run.before, run.after))
+        print(f"\nFor plots and episodes to read: foresay evaluate {out} --report report.html")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """TextWorld as a Gymnasium environment."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import textworld
 
 from ..base import Scene, TaskEnv
-from ..errors import EnvError
+from ..options import check_counts
 from ..splits import check_split, seed_for
 from .games import Recipe, find_games
 
@@ -39,12 +40,14 @@ class TextWorldEnv(TaskEnv):
         check_split(split)
         self._games: dict[str, Path] | dict[str, Recipe]
         if data is None:
-            lengths = list(quest_lengths) if isinstance(quest_lengths, Sequence) else []
-            if not lengths or not all(type(n) is int and n > 0 for n in (*lengths, rooms, objects, games)):
-                raise EnvError(
-                    "`rooms`, `objects` and `games` take a whole number above 0, and `quest_lengths` "
-                    "a list of them, such as [2, 3]."
-                )
+            lengths: Any = (
+                quest_lengths
+                if isinstance(quest_lengths, list | tuple) and quest_lengths
+                else [quest_lengths]
+            )
+            check_counts(rooms=rooms, objects=objects, games=games)
+            for length in lengths:
+                check_counts(quest_lengths=length)
             recipes = (
                 Recipe(rooms, objects, lengths[index % len(lengths)], seed_for(split, index))
                 for index in range(games)
@@ -61,7 +64,10 @@ class TextWorldEnv(TaskEnv):
 
     def begin(self, task_id: str) -> Scene:
         self.close()
-        self._engine = textworld.start(str(self._story_file(task_id)), _REQUESTED)
+        with warnings.catch_warnings(
+            action="ignore", category=UserWarning
+        ):  # that Jericho doesn't know the game
+            self._engine = textworld.start(str(self._story_file(task_id)), _REQUESTED)
         self._engine.seed(1)  # the interpreter otherwise seeds itself from the clock
         self._state = self._engine.reset()
         return self._scene(_BANNER.sub("", self._state.feedback))

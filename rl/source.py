@@ -1,0 +1,45 @@
+"""Whose policy a command runs: a trained run's, one of its checkpoints', or a preset's untrained model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..episodes.errors import InputError
+from ..policy.prompt import Prompt
+from .card import CARD, read_card
+from .configure import Overrides, load_settings, presets
+from .run_folder import RunFolder
+from .settings import Settings
+
+_IN_THE_PROMPT = {"env.name", "sampling.reasoning_tokens", "sampling.show_admissible"}
+
+
+@dataclass(frozen=True)
+class Source:
+    settings: Settings
+    prompt: Prompt | None = None  # the one that it was trained with, unless the settings now call for another
+
+
+def open_source(source: str | Path | Settings, overrides: Overrides | None = None) -> Source:
+    if isinstance(source, Settings) or not Path(source).is_dir() or _is_preset_beside_a_folder(source):
+        return Source(load_settings(source, overrides))
+    path = Path(source).resolve()
+    adapter = path if (path / CARD).is_file() else RunFolder(path).adapter
+    run = next(
+        (RunFolder(f) for f in adapter.parents[:2] if RunFolder(f).settings_file.is_file()), RunFolder(path)
+    )
+    trained = run.settings()
+    if not adapter.is_dir():
+        raise InputError(
+            f"{source} has not finished training. Continue it with --resume, or name one of its checkpoints."
+        )
+    if "env.name" in (overrides or {}):  # the old environment's options mean nothing to the new
+        trained = trained.model_copy(update={"env": type(trained.env)()})
+    settings = load_settings(trained, {"model.adapter": str(adapter), **(overrides or {})})
+    old, new = run.settings().flat(), settings.flat()
+    return Source(
+        settings, read_card(adapter).prompt if all(old[k] == new[k] for k in _IN_THE_PROMPT) else None
+    )
+
+
+def _is_preset_beside_a_folder(source: str | Path) -> bool:
+    return str(source) in presets() and not RunFolder(source).settings_file.is_file()

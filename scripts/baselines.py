@@ -1,0 +1,43 @@
+"""`foresay baselines`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .evaluate import AsJson, show
+from .options import Assignments, Source, quieten_libraries
+
+
+def baselines(
+    run: Source,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE.jsonl", help="The scored episodes; the rest goes beside it.")
+    ],
+    assignments: Assignments = None,
+    learning_curves: Annotated[
+        bool, typer.Option("--learning-curves", help="Also fit on fewer tasks.")
+    ] = False,
+    on_checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Judge on this run's or checkpoint's policy.")
+    ] = None,
+    on_env: Annotated[
+        str | None, typer.Option(metavar="PRESET|FILE.toml", help="Judge in this preset's environment.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the stated confidence with logprobs, a probe and MICE, on the same episodes."""
+    from ..evaluation.baselines_report import print_baselines
+    from ..rl.baselines import baselines
+    from ..rl.configure import parse_overrides
+
+    quieten_libraries()
+    result = baselines(
+        run,
+        out,
+        parse_overrides(assignments),
+        learning_curves=learning_curves,
+        on_checkpoint=on_checkpoint,
+        on_env=on_env,
+    )
+    show(result, lambda _: print_baselines(result.evaluation, result.appendix), as_json, wrote=result.report)

@@ -1,0 +1,40 @@
+"""`foresay foresight`"""
+
+from typing import Annotated
+
+import typer
+
+from .evaluate import AsJson, show
+from .options import Assignments, Estimators, Source, comma_list, quieten_libraries
+
+
+def foresight(
+    run: Source,
+    split: Annotated[str, typer.Option(help="train, validation or test.")] = "test",
+    tasks: Annotated[int, typer.Option(help="The split's first so many.")] = 20,
+    attempts: Annotated[int, typer.Option(help="At each task.")] = 4,
+    steps: Annotated[str, typer.Option(metavar="I,J", help="Where to fork, from 0.")] = "0,1,2",
+    forks: Annotated[
+        int, typer.Option(metavar="K", help="The ceiling is given at K and 2K forks a step.")
+    ] = 32,
+    estimators: Estimators = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fork episodes to find the true chance of success, and judge each score against it."""
+    from ..evaluation.foresight import print_foresight
+    from ..rl.configure import parse_overrides
+    from ..rl.foresight import foresight
+
+    quieten_libraries()
+    result = foresight(
+        run,
+        parse_overrides(assignments),
+        split=split,
+        tasks=tasks,
+        attempts=attempts,
+        steps=comma_list(steps, int),
+        forks=forks,
+        estimators=estimators or (),
+    )
+    show(result, print_foresight, as_json)

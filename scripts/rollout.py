@@ -1,0 +1,61 @@
+"""`foresay rollout`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import Assignments, Estimators, Source, comma_list, quieten_libraries
+
+
+def rollout(
+    source: Source,
+    out: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Where the episodes go.")],
+    split: Annotated[str, typer.Option(help="train, validation or test.")] = "test",
+    tasks: Annotated[int | None, typer.Option(metavar="N", help="The split's first N.")] = None,
+    attempts: Annotated[int | None, typer.Option(metavar="G", help="At each task.")] = None,
+    assignments: Assignments = None,
+    gate: Annotated[
+        Path | None, typer.Option(metavar="GATE.json", help="Stop before an action that it refuses.")
+    ] = None,
+    retries: Annotated[int, typer.Option(help="Play a stopped episode anew, up to this many times.")] = 0,
+    handoff: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Call this with each refused step.")
+    ] = None,
+    estimators: Estimators = None,
+    signals: Annotated[
+        str, typer.Option(metavar="A,B", help="Record logprobs, hidden, lens or agreement.")
+    ] = "",
+    layers: Annotated[str, typer.Option(metavar="I,J", help="Whose hidden states to record, from 0.")] = "",
+    replay: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="Read these episodes again.")
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible endpoint to play.")
+    ] = None,
+) -> None:
+    """Play tasks and record the episodes."""
+    from ..rl.configure import import_function, parse_overrides
+    from ..rl.rollout import rollout
+
+    quieten_libraries()
+    result = rollout(
+        source,
+        out,
+        parse_overrides(assignments),
+        split=split,
+        tasks=tasks,
+        attempts=attempts,
+        gate=gate,
+        retries=retries,
+        handoff=import_function(handoff) if handoff else None,
+        estimators=estimators or (),
+        signals=comma_list(signals, str),
+        layers=comma_list(layers, int),
+        replay=replay,
+        server=server,
+    )
+    endings = {"won": result.won, "failed": result.failed, "withheld": result.withheld, "lost": result.lost}
+    print(f"Wrote {out}: {', '.join(f'{count:,} {ending}' for ending, count in endings.items() if count)}")
+    if result.promise:
+        print(result.promise)
