@@ -6,10 +6,10 @@ LOOKS_AHEAD = "* Uses the episode's final length, so it is a warning line, not a
 
 # An indented label belongs to the one above it.
 METRIC_LABELS = {
-    "auroc": "AUROC, pooled",
-    "auroc_between_task": "  between tasks",
-    "auroc_within_task": "  within a task",
-    "auroc_depth_matched": "  depth-matched",
+    "auroc": "AUROC pooled",
+    "auroc_between_task": "AUROC between tasks",
+    "auroc_within_task": "AUROC within a task",
+    "auroc_depth_matched": "AUROC depth-matched",
     "brier": "Brier score",
     "brier_reliability": "  reliability",
     "brier_resolution": "  resolution",

@@ -1,5 +1,6 @@
 """An evaluation on one screen."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from .resampling import Estimate
 from .result import Evaluation, RunResult
 from .terminal import plain, print_notes, print_table
 
+FEW_TASKS = 20
 IN_DEPTH = (*AUROCS, "brier", "ece", "ece_if_calibrated", "aurc", "top10_success")
 
 
@@ -47,6 +49,8 @@ def all_notes(result: Evaluation) -> Iterator[str]:
     for name, windows in result.estimators.items():
         if share := windows["all"]["unreadable"].value:
             yield f"{name}: {100 * share:.3g}% of steps have no readable score, and are left out."
+    if any(run.tasks < FEW_TASKS for run in result.runs.values()):
+        yield f"With fewer than {FEW_TASKS} tasks, resampled intervals are too narrow."
     if any(not each.shared_tasks for each in result.differences):
         yield "Runs that share no task_id have no paired difference."
     yield from result.notes
@@ -56,7 +60,7 @@ def _print_in_depth(console: Console, windows: Estimates, run: RunResult) -> Non
     one_step = run.steps == run.episodes
     shown = {"all": WINDOW_LABELS["all"]} if one_step else WINDOW_LABELS
     beside = {
-        "auroc_depth_matched": [("auroc", "depth"), ("auroc", "depth_with_length")] * (not one_step),
+        "auroc": [("auroc", "depth"), ("auroc", "depth_with_length")] * (not one_step),
         "brier": [("brier", "constant")] + [("brier", "depth")] * (not one_step),
     }
     rows: list[list[str | Text]] = []
@@ -121,4 +125,4 @@ def _cells(windows: Estimates, columns: Mapping[str, tuple[str, str]]) -> list[s
 
 def _short(estimate: Estimate) -> str:
     """Without leading zeros, three intervals fit in 80 columns."""
-    return f"{estimate}".replace("0.", ".").replace(", ", ",")
+    return re.sub(r"\b0\.", ".", f"{estimate}").replace(", ", ",")

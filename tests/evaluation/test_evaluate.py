@@ -24,7 +24,8 @@ def test_lost_and_withheld_episodes_and_unreadable_steps_are_counted_and_left_ou
     assert stated["brier"]["value"] == pytest.approx((0.2**2 + 0.1**2 + 0.6**2 + 0.3**2) / 4)
     summary = " ".join(cli("evaluate", EPISODES).split())
     assert all(
-        words in summary for words in ("as lost", "withheld by a gate", "20% of steps have no readable")
+        words in summary
+        for words in ("as lost", "too narrow", "withheld by a gate", "20% of steps have no readable")
     )
 
 

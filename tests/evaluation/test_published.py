@@ -2,11 +2,15 @@
 
 import json
 
+import numpy as np
 import polars as pl
 import pytest
 import relplot
 
 import foresay
+from foresay.evaluation.gate import Guarantee
+from foresay.evaluation.risk import lowest_certified
+from tests.evaluation.simulate import by_episode
 
 
 def test_the_protocols_reference_figures(public_data):
@@ -41,3 +45,16 @@ def test_tau_bench_gets_its_success_rate_and_the_depth_lines(public_data):
     assert (run.tasks, run.episodes, run.success_rate.value) == (30, 120, pytest.approx(36 / 120))
     assert run.baselines["depth"]["all"]["auroc"].above(0.5)
     assert not result.estimators
+
+
+def test_a_gate_fitted_on_tasks_drawn_from_the_protocol_data_keeps_its_promise_and_its_coverage(public_data):
+    lowest, success, _ = by_episode(pl.read_csv(public_data / "protocol/steps.csv"))
+    best = max((lowest >= each).mean() for each in lowest if success[lowest >= each].mean() >= 0.8)
+    random, task = np.random.default_rng(0), np.repeat(np.arange(600), 4)
+    passed = []
+    for _ in range(400):
+        drawn = 6 * random.integers(40, size=600)[task] + random.integers(6, size=len(task))
+        threshold = lowest_certified(lowest[drawn], success[drawn], task, Guarantee(max_risk=0.2))
+        passed.append(lowest >= (threshold or np.inf))
+    assert np.mean([each.any() and success[each].mean() < 0.8 for each in passed]) <= 0.1
+    assert np.mean(passed) / best >= 0.8
