@@ -119,7 +119,9 @@ def make_model(work: Work, settings: Settings, device: torch.device) -> Any:
 
 def time_foresay(work: Work, settings: Settings, ranks: Ranks, iterations: int) -> dict[str, float]:
     model, compute = make_model(work, settings, ranks.device), settings.compute
-    policy = Policy(model, make_tokenizer(work), Prompt("", False), settings.sampling, compute.batch_tokens)
+    policy = Policy(
+        model, make_tokenizer(work), Prompt("", False, work.turns), settings.sampling, compute.batch_tokens
+    )
     policy.chat.stop_tokens = frozenset()
     learner, counts = Learner(policy, settings, ranks), {}
     update = learner.update

@@ -18,9 +18,9 @@ class CustomEnv(TaskEnv):
     def __init__(self, env: gymnasium.Env, name: str, split: str, is_split: bool, max_steps: int) -> None:
         super().__init__(max_steps)
         self._env, self._name = env, name
-        self.instructions = getattr(env.unwrapped, "instructions", "")
-        self.version = f"{name} {getattr(env.unwrapped, 'version', '')}".strip()
-        listed = getattr(env.unwrapped, "task_ids", None)
+        self.instructions = _attribute(env, "instructions") or ""
+        self.version = f"{name} {_attribute(env, 'version') or ''}".strip()
+        listed = _attribute(env, "task_ids")
         self._listed = None if listed is None else {str(task): task for task in listed}
         if self._listed is None or not is_split:
             check_split(split)
@@ -56,7 +56,8 @@ class CustomEnv(TaskEnv):
         )
 
     def oracle(self) -> str | None:
-        return self._env.get_wrapper_attr("oracle")() if self._env.has_wrapper_attr("oracle") else None
+        oracle = _attribute(self._env, "oracle")
+        return oracle() if oracle else None
 
     def reseed(self, seed: int) -> None:
         self._env.unwrapped.np_random = np.random.default_rng(seed)
@@ -71,3 +72,7 @@ class CustomEnv(TaskEnv):
                 "Describe it as a string, for instance in a gymnasium.ObservationWrapper."
             )
         return observation
+
+
+def _attribute(env: gymnasium.Env, name: str) -> Any:
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None

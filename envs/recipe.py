@@ -42,9 +42,8 @@ class EnvRecipe:
         if callable(members.get(member)):
             return cls(EnvSpec(member, entry_point=name), options)
         if member not in gymnasium.registry:
-            raise EnvError(
-                f"env.name: there is no environment {member!r}. {_nearest(member, [*members, *BUILT_IN, *gymnasium.registry])}"
-            )
+            nearest = _nearest(member, [*members, *BUILT_IN, *gymnasium.registry])
+            raise EnvError(f"env.name: there is no environment {member!r}. {nearest}")
         return cls(gymnasium.registry[member], options)
 
     @property
@@ -68,12 +67,11 @@ class EnvRecipe:
 
     def make(self, split: str) -> TaskEnv:
         arguments = self.arguments(split)
-        env = gymnasium.make(
-            replace(self.spec, max_episode_steps=None, disable_env_checker=True), **arguments
-        )
-        if isinstance(env.unwrapped, TaskEnv):
-            env.unwrapped.max_steps = self.options.get("max_steps", env.unwrapped.max_steps)
-            return env.unwrapped
+        bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
+        env = gymnasium.make(bare, **arguments)
+        if isinstance(env, TaskEnv):
+            env.max_steps = self.options.get("max_steps", env.max_steps)
+            return env
         own_limit = self.spec.max_episode_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
         return CustomEnv(
             env, self.spec.id, split, "split" in arguments, self.options.get("max_steps", own_limit)

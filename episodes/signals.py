@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -67,8 +68,10 @@ def read_signals(folder: str | Path) -> dict[tuple[str, int], list[Signals]]:
     for line, record in records:
         try:
             check_format(record["format"], FORMAT, "signal")
-            values = {k: tuple(v) if isinstance(v, list) else v for k, v in record["signals"].items()}
-            if place := values["hidden"]:
+            values: dict[str, Any] = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in record["signals"].items()
+            }
+            if place := record["signals"]["hidden"]:
                 values["hidden"] = numbers[place["offset"] :][: np.prod(place["shape"])].reshape(
                     place["shape"]
                 )

@@ -1,6 +1,7 @@
 """Classifiers that scikit-learn fits, kept as bare arrays."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
@@ -25,7 +26,7 @@ class Logistic:
     def fit(
         cls, features: np.ndarray, success: np.ndarray, l2: float, standardise: bool = True
     ) -> "Logistic":
-        scaler = StandardScaler().fit(features)
+        scaler: Any = StandardScaler().fit(features)
         scale = scaler.scale_ if standardise else np.ones(features.shape[1])
         model = LogisticRegression(C=1 / l2, max_iter=2000).fit((features - scaler.mean_) / scale, success)
         weights = model.coef_[0] / scale
@@ -51,7 +52,7 @@ class Forest:
         forest = RandomForestClassifier(
             trees,
             max_depth=_FOREST_DEPTH,
-            max_features=split_features,
+            max_features=split_features,  # type: ignore
             random_state=0,
             n_jobs=-1,  # type: ignore
         )

@@ -7,6 +7,7 @@ from ..episodes.errors import InputError
 from ..episodes.log import Log
 from ..episodes.read import AnyPath, episode_file, read_log
 from ..episodes.source import refuse_to_overwrite
+from .appendix import Appendix
 from .comparison import differences
 from .protocol import estimates
 from .result import Evaluation, RunResult
@@ -22,6 +23,7 @@ def evaluate(
     report: AnyPath | None = None,
     resamples: int = 1000,
     seed: int = 0,
+    appendix: Appendix | None = None,
 ) -> Evaluation:
     """Judge every score in some files or run folders, and write an HTML `report` if one is named.
 
@@ -58,7 +60,7 @@ def evaluate(
     if report is not None:
         from .report import write_report  # matplotlib takes longer to import than a small file to judge
 
-        write_report(Path(report), result, runs, columns)
+        write_report(Path(report), result, runs, columns, appendix)
     return result
 
 

@@ -114,6 +114,15 @@ def training_curve(title: str, iterations: Floats, series: Mapping[str, Floats])
     return _finish(axes, title, "")
 
 
+def auroc_curves(title: str, caption: str, x: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> Plot:
+    axes = _axes(x, "AUROC")
+    for colour, (label, points) in zip((BLUE, ORANGE, GREEN, GREY, "black"), curves.items(), strict=False):
+        axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=3, label=label)
+    axes.axhline(0.5, color=GREY, linestyle=":", linewidth=1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _finish(axes, title, caption)
+
+
 def _axes(x: str, y: str, left: float = 0.17) -> Axes:
     """Fixed margins, as working out a layout would take most of the report's time."""
     with matplotlib.rc_context(STYLE):

@@ -12,11 +12,12 @@ from .settings import SamplingSettings
 class Prompt:
     instructions: str
     show_admissible: bool
+    max_steps: int  # a part of the prompt, since each message counts down from it
 
     @classmethod
-    def for_game(cls, how_to_play: str, sampling: SamplingSettings) -> "Prompt":
+    def for_game(cls, how_to_play: str, max_steps: int, sampling: SamplingSettings) -> "Prompt":
         how_to_reply = format_instructions(reasoning=sampling.reasoning_tokens > 0)
-        return cls(f"{how_to_play}\n{how_to_reply}".strip(), sampling.show_admissible)
+        return cls(f"{how_to_play}\n{how_to_reply}".strip(), sampling.show_admissible, max_steps)
 
     def message(
         self, observation: str, admissible: Sequence[str] | None, steps_left: int, first: bool
@@ -29,4 +30,4 @@ class Prompt:
 
     @property
     def digest(self) -> str:
-        return sha256(self.message("", ["?"], 1, first=True).encode()).hexdigest()[:12]
+        return sha256(self.message("", ["?"], self.max_steps, first=True).encode()).hexdigest()[:12]

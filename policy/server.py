@@ -86,7 +86,7 @@ class ServerPolicy:
                 )
                 break
             except openai.OpenAIError as error:
-                too_long = isinstance(error, openai.BadRequestError) and "context" in str(error).lower()
+                too_long = isinstance(error, openai.BadRequestError) and "context" in str(error.body).lower()
                 if not too_long or len(messages) <= 3:
                     return NoAnswer(self._describe(error))
                 messages = (
@@ -116,7 +116,7 @@ class ServerPolicy:
         return completion.choices[0]
 
     def _describe(self, error: Exception) -> str:
-        text = f"{type(error).__name__}: {error}"
+        text = f"{type(error).__name__}: {error} {getattr(error, 'body', None) or ''}".strip()
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
             return "the key was refused."  # such a message often quotes part of it
         return (text.replace(self._key, "[key]") if self._key else text)[:300]

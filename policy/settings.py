@@ -16,24 +16,24 @@ class ModelSettings(Section):
     """The folder of a LoRA adapter to start from. It brings its own rank, alpha and layers."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bfloat16 where the hardware has instructions for it."""
-    lora_rank: int = Field(16, ge=1)
+    lora_rank: int = Field(default=16, ge=1)
     """The rank of the adapter on each linear layer."""
-    lora_alpha: int = Field(32, ge=1)
+    lora_alpha: int = Field(default=32, ge=1)
     """The adapter's output is scaled by alpha / rank."""
-    lora_layers: int | None = Field(None, ge=1)
+    lora_layers: int | None = Field(default=None, ge=1)
     """Adapt only this many of the top layers, which shortens the backward pass. Unset: all."""
 
 
 class SamplingSettings(Section):
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """For reasoning and actions. The confidence is always the likeliest number. 0 is greedy, and can't train."""
     constrained: bool = True
     """Write the tags for the model, and hold it to the admissible actions where those are listed."""
-    reasoning_tokens: int = Field(0, ge=0)
+    reasoning_tokens: int = Field(default=0, ge=0)
     """Room for reasoning before the action."""
-    reply_tokens: int = Field(48, ge=1)
+    reply_tokens: int = Field(default=48, ge=1)
     """Room for the rest of a freely written reply."""
     show_admissible: bool = True
     """List the admissible actions under each observation."""
-    context_tokens: int = Field(8192, ge=128)
+    context_tokens: int = Field(default=8192, ge=128)
     """Past this, or the model's own limit, an episode keeps its task and its latest turns."""

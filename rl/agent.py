@@ -46,14 +46,16 @@ class Agent:
                 "or load a folder from its checkpoints/."
             )
         card = read_card(folder)
-        settings = ModelSettings(name=model or card.model, adapter=str(folder))
+        settings = ModelSettings.model_validate(
+            {"name": model or card.model, "adapter": str(folder), "dtype": card.dtype}
+        )
         tokenizer = load_tokenizer(settings)
         weights = load_model(
             settings, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         )
         policy = Policy(weights, tokenizer, card.prompt, card.sampling)
         policy.base.name_or_path = card.model  # gates and estimators know it by this name
-        return cls(Scorer.over(policy, estimators), card.max_steps, seed)
+        return cls(Scorer.over(policy, estimators), card.prompt.max_steps, seed)
 
     @property
     def provenance(self) -> Provenance:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Self
@@ -28,7 +28,7 @@ class Arena:
         self.seats = open_seats(self._recipe, compute.batch_episodes, compute.workers, compute.env_timeout)
 
     def split(self, name: str) -> Split:
-        with self._recipe.make(name) as env:
+        with closing(self._recipe.make(name)) as env:
             return Split(name, env.task_ids, env.instructions, env.version, env.max_steps)
 
     def each(self, method: str, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:

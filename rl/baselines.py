@@ -18,7 +18,7 @@ from ..estimators.bertscore import load_encoder, with_similarities
 from ..estimators.probe import Probe
 from ..estimators.store import save_estimator
 from ..estimators.suite import fit_suite
-from ..evaluation.baselines_report import Appendix
+from ..evaluation.appendix import Appendix
 from ..evaluation.evaluate import evaluate
 from ..evaluation.metrics import auroc
 from ..evaluation.result import Evaluation

@@ -20,18 +20,21 @@ class Card:
     model: str
     prompt: Prompt
     sampling: SamplingSettings
-    max_steps: int
+    dtype: str  # as the settings had it: `auto` is left to the hardware
 
 
-def save_agent(folder: Path, policy: "Policy", max_steps: int) -> None:
+def save_agent(folder: Path, policy: "Policy", dtype: str) -> None:
     policy.model.save_pretrained(str(folder), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
-    card = Card(policy.base.name_or_path, policy.prompt, policy.sampling, max_steps)
+    card = Card(policy.base.name_or_path, policy.prompt, policy.sampling, dtype)
     write_json(folder / CARD, {"format": FORMAT, **asdict(card), "sampling": card.sampling.model_dump()})
 
 
 def read_card(folder: Path) -> Card:
     card = read_versioned(folder / CARD, FORMAT)
     return Card(
-        card["model"], Prompt(**card["prompt"]), SamplingSettings(**card["sampling"]), card["max_steps"]
+        card["model"],
+        Prompt(**card["prompt"]),
+        SamplingSettings(**card["sampling"]),
+        card["dtype"],
     )

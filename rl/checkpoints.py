@@ -16,15 +16,15 @@ from .learner import Learner
 _OPTIMIZER = "optimizer.safetensors"
 
 
-def save_checkpoint(folder: Path, iteration: int, learner: Learner, max_steps: int, keep: int) -> None:
+def save_checkpoint(folder: Path, iteration: int, learner: Learner) -> None:
     with atomically(folder / f"{iteration:06d}") as draft:
-        save_agent(draft, learner.policy, max_steps)
+        save_agent(draft, learner.policy, learner.settings.model.dtype)
         state = learner.optimizer.state
         moments = {
             f"{name}/{k}": v for name, weight in learner.weights.items() for k, v in state[weight].items()
         }
         save_file(moments, draft / _OPTIMIZER)
-    for old in _saved(folder)[:-keep]:
+    for old in _saved(folder)[: -learner.settings.log.keep_checkpoints]:
         # Renamed first, so that a kill can't leave half a checkpoint under a good name.
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
 

@@ -22,7 +22,7 @@ class Learner:
     """The weights that the policy has when this is made are the reference for the KL penalty."""
 
     def __init__(self, policy: Policy, settings: Settings, ranks: Ranks) -> None:
-        self.policy, self._settings, self._ranks = policy, settings, ranks
+        self.policy, self.settings, self._ranks = policy, settings, ranks
         self.weights = trainable(policy.model)
         self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=0.0, fused=True)
         self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
@@ -31,8 +31,8 @@ class Learner:
 
     def update(self, groups: Sequence[Group], iteration: int) -> dict[str, float | None]:
         """Learn from this process's groups, and from the others' through their gradients."""
-        train = self._settings.train
-        rows = [row for group in groups for row in credit(group, self._settings)]
+        train = self.settings.train
+        rows = [row for group in groups for row in credit(group, self.settings)]
         episodes = self._ranks.total(Counter(episodes=sum(len(group.attempts) for group in groups)))[
             "episodes"
         ]
@@ -74,7 +74,7 @@ class Learner:
         return tally
 
     def _loss(self, rows: list[Row]) -> tuple[Tensor, dict[str, Any]]:
-        train, reward = self._settings.train, self._settings.reward
+        train, reward = self.settings.train, self.settings.reward
         network, temperature, turns = (
             self.policy.network,
             self.policy.sampling.temperature,
@@ -116,7 +116,7 @@ class Learner:
             weights, total.split([weight.numel() for weight in weights]), strict=True
         ):
             weight.grad = gradient.view_as(weight)
-        norm = torch.nn.utils.clip_grad_norm_(weights, self._settings.train.max_grad_norm)
+        norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.train.max_grad_norm)
         if not norm.isfinite():
             raise FloatingPointError(
                 f"The gradient of iteration {iteration + 1} is not finite, so it was not applied and the "

@@ -18,5 +18,5 @@ def progress(items: Iterable[Any] | None, label: str, total: int, done: int = 0)
         mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file keeps every redraw
         smoothing=0.05,
         dynamic_ncols=True,
-        bar_format="{desc:<16}{bar} {n}/{total}  {elapsed}, {remaining} left{postfix}",
+        bar_format="{desc:<17}{bar} {n}/{total}  {elapsed}, {remaining} left{postfix}",
     )

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
-from accelerate import DistributedType, PartialState
+from accelerate import PartialState
 from accelerate.utils import gather_object, parse_flag_from_env, reduce
 
 from ..episodes.errors import InputError
@@ -21,13 +21,11 @@ class Ranks:
                     f"accelerate is set up for {wrapper}, and each process here needs the whole model to "
                     "generate with. Launch with --multi_gpu instead."
                 )
-        self._state = PartialState(
-            cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
-        )
+        on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
+        self._state = PartialState(cpu=on_cpu)
         self.count, self.index = self._state.num_processes, self._state.process_index
         self.is_main = self.index == 0
-        on_cpu = self._state.device.type == "cpu" or self._state.distributed_type == DistributedType.MULTI_CPU
-        self.device = torch.device("cpu") if on_cpu else self._state.device
+        self.device = cast(torch.device, torch.device("cpu") if on_cpu else self._state.device)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.index :: self.count]

@@ -1,5 +1,6 @@
 """Playing a split's tasks and recording the episodes, with a gate and signals if they are wanted."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -159,7 +160,7 @@ def _policy(source: Source, split: Split, server: str | None) -> Answerer:
         return load_policy(settings, split, Ranks(), prompt=source.prompt)
     from ..policy.server import ServerPolicy  # its client is an extra
 
-    prompt = source.prompt or Prompt.for_game(split.instructions, settings.sampling)
+    prompt = source.prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling)
     return ServerPolicy(
         server, settings.model.name, prompt, settings.sampling, settings.compute.server_requests
     )
@@ -199,7 +200,8 @@ def _check_gate(gate: Gate, policy: Scorer, task_ids: Sequence[str]) -> None:
         raise InputError(
             f"The gate acts on the score {gate.score!r}. Give that estimator's file with --estimator."
         )
-    gate.check(policy.provenance(), gate.score, policy.kinds[gate.score].predicts)
+    if unchecked := gate.check(policy.provenance(), gate.score, policy.kinds[gate.score].predicts):
+        print(f"The gate doesn't record its {', '.join(unchecked)}, which went unchecked.", file=sys.stderr)
 
 
 def _check_unseen(policy: Scorer, path: Path) -> None:

@@ -76,7 +76,7 @@ class RunFolder:
         with lock:
             self.check(settings, resume)
             for leftover in list(self.path.rglob(".*.partial")):
-                shutil.rmtree(leftover)
+                shutil.rmtree(leftover, ignore_errors=True)  # one may lie inside another
             if self.settings_file.exists():
                 self._make_way(self.settings().train.iterations, settings.train.iterations)
             write_json(self.settings_file, {"format": FORMAT, "settings": settings.model_dump(mode="json")})

@@ -26,7 +26,7 @@ def shuffled_tasks(task_ids: Sequence[str], seed: int, start: int, count: int) -
     orders = {
         epoch: np.random.default_rng((seed, Purpose.ORDER, epoch)).permutation(size) for epoch in epochs
     }
-    return [task_ids[orders[place // size][place % size]] for place in range(start, start + count)]
+    return [task_ids[int(orders[place // size][place % size])] for place in range(start, start + count)]
 
 
 def warmup_tasks(task_ids: Sequence[str], seed: int, count: int) -> list[str]:

@@ -23,7 +23,7 @@ def load_policy(
     return Policy(
         load_model(model, ranks.device, settings.seed),
         tokenizer,
-        prompt or Prompt.for_game(split.instructions, settings.sampling),
+        prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling),
         settings.sampling,
         settings.compute.batch_tokens,
         settings.compute.cuda_graphs,

@@ -17,7 +17,7 @@ class EnvSettings(Section):
     """`textworld`, `alfworld`, `webshop`, `module:Class` or a Gymnasium id."""
     data: str | None = None
     """The folder of the environment's files."""
-    max_steps: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
     """An episode that is still going after this many steps has failed. Unset: the environment's own limit."""
 
     def recipe(self) -> EnvRecipe:
@@ -25,76 +25,76 @@ class EnvSettings(Section):
 
 
 class WarmupSettings(Section):
-    steps: int = Field(0, ge=0)
+    steps: int = Field(default=0, ge=0)
     """Supervised updates on the oracle's episodes, before reinforcement learning."""
-    episodes: int = Field(8, ge=1)
+    episodes: int = Field(default=8, ge=1)
     """In each of those updates, over all processes."""
-    learning_rate: float = Field(2e-4, gt=0)
+    learning_rate: float = Field(default=2e-4, gt=0)
     """At its peak. It falls to 0 by the last step."""
 
 
 class TrainSettings(Section):
-    iterations: int = Field(100, ge=0)
+    iterations: int = Field(default=100, ge=0)
     """Rounds of playing and updating."""
-    tasks: int = Field(8, ge=1)
+    tasks: int = Field(default=8, ge=1)
     """In each iteration, over all processes."""
-    attempts: int = Field(8, ge=1)
+    attempts: int = Field(default=8, ge=1)
     """At each task. Actions are judged against the others in this group."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Updates on each iteration's episodes."""
-    learning_rate: float = Field(5e-5, gt=0)
+    learning_rate: float = Field(default=5e-5, gt=0)
     """AdamW's, with no weight decay."""
-    decay_iterations: int | None = Field(None, ge=1)
+    decay_iterations: int | None = Field(default=None, ge=1)
     """The learning rate falls to a tenth over this many iterations, and stays there. Unset: constant."""
-    clip: float = Field(0.2, gt=0)
+    clip: float = Field(default=0.2, gt=0)
     """A token stops earning once its probability has moved by this share since it was sampled."""
-    kl: float = Field(0.0, ge=0)
+    kl: float = Field(default=0.0, ge=0)
     """The penalty for leaving the policy that reinforcement learning began with. It spares the number."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """A longer gradient is scaled down to this."""
 
 
 class RewardSettings(Section):
     design: Literal["brier", "log", "spherical"] = "brier"
     """The scoring rule for the confidence."""
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     """Of the confidence's loss, entropy included, against the actions'."""
-    entropy: float = Field(0.05, ge=0)
+    entropy: float = Field(default=0.05, ge=0)
     """The bonus that keeps the distribution over numbers from settling early."""
-    format: float = Field(0.2, ge=0)
+    format: float = Field(default=0.2, ge=0)
     """The reward for a readable confidence, which goes to freely written tags."""
 
 
 class TestSettings(Section):
     split: str = "test"
     """Played before and after training. Use `validation` while choosing settings."""
-    tasks: int = Field(100, ge=1)
+    tasks: int = Field(default=100, ge=1)
     """The split's first so many, or all that it has."""
-    attempts: int = Field(4, ge=1)
+    attempts: int = Field(default=4, ge=1)
     """At each task."""
 
 
 class BaselineSettings(Section):
     """For `foresay baselines`. A resumed run may change these."""
 
-    tasks: int = Field(200, ge=4)
+    tasks: int = Field(default=200, ge=4)
     """Of the validation split: 70% to fit estimators on, and the rest to choose layers, signs and variants."""
-    attempts: int = Field(2, ge=1)
+    attempts: int = Field(default=2, ge=1)
     """At each of those tasks."""
-    layers: int = Field(10, ge=1)
+    layers: int = Field(default=10, ge=1)
     """How many evenly spaced layers the probe chooses from."""
     encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The text encoder for MICE's BERTScore."""
-    trees: int = Field(1000, ge=1)
+    trees: int = Field(default=1000, ge=1)
     """In MICE's forest."""
 
 
 class ComputeSettings(Section):
     """These change speed and memory, and results only by rounding. A resumed run may change them."""
 
-    batch_episodes: int = Field(64, ge=1)
+    batch_episodes: int = Field(default=64, ge=1)
     """Played at once by each process."""
-    batch_tokens: int = Field(4096, ge=1)
+    batch_tokens: int = Field(default=4096, ge=1)
     """In one forward or backward pass. One episode is never split."""
     gradient_checkpointing: bool = False
     """Saves most of an update's memory, for a second forward pass."""
@@ -102,9 +102,9 @@ class ComputeSettings(Section):
     """Replay decode steps as graphs on CUDA."""
     workers: bool = True
     """Give each running episode's environment a process of its own."""
-    env_timeout: float = Field(120.0, gt=0)
+    env_timeout: float = Field(default=120.0, gt=0)
     """Seconds after which a worker counts as hung."""
-    server_requests: int = Field(8, ge=1)
+    server_requests: int = Field(default=8, ge=1)
     """In flight at once, when playing against a server."""
 
 
@@ -113,14 +113,14 @@ class LogSettings(Section):
 
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ("tensorboard",)
     """Where metrics go, besides `metrics.jsonl`."""
-    checkpoint_every: int = Field(10, ge=1)
+    checkpoint_every: int = Field(default=10, ge=1)
     """Iterations."""
-    keep_checkpoints: int = Field(2, ge=1)
+    keep_checkpoints: int = Field(default=2, ge=1)
     """The latest so many."""
 
 
 class Settings(Section):
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the adapter's first weights, the order of tasks and every draw."""
     control: Literal["format-only"] | None = None
     """`format-only` is the same run with no loss on the number."""

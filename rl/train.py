@@ -139,9 +139,7 @@ class Trainer:
                     False,
                 )
                 if number % log.checkpoint_every == 0 or number == total:
-                    save_checkpoint(
-                        run.checkpoints, number, learner, self.split.max_steps, log.keep_checkpoints
-                    )
+                    save_checkpoint(run.checkpoints, number, learner)
 
     def _test(self, policy: Policy, split: Split, path: Path, label: str) -> None:
         tasks = self.ranks.share(judged_tasks(split.task_ids, self.settings.seed, self.settings.test.tasks))
@@ -153,7 +151,7 @@ class Trainer:
 
     def _save(self, policy: Policy, folder: Path) -> None:
         with atomically(folder) as draft:
-            save_agent(draft, policy, self.split.max_steps)
+            save_agent(draft, policy, self.settings.model.dtype)
 
 
 def _check(settings: Settings, ranks: Ranks) -> None:

@@ -45,19 +45,17 @@ def demonstrations(
     if (missing := sum(not moves for moves in episodes)) and ranks.is_main:
         print(f"The oracle gave nothing on {missing} of {len(episodes)} tasks.", file=sys.stderr)
     rng = np.random.default_rng((settings.seed, Purpose.WARMUP))
-    return [
-        example for moves in episodes for example in to_examples(policy, moves or (), split.max_steps, rng)
-    ]
+    return [example for moves in episodes for example in to_examples(policy, moves or (), rng)]
 
 
 def to_examples(
-    policy: Policy, moves: Sequence[tuple[Scene, str]], max_steps: int, rng: np.random.Generator
+    policy: Policy, moves: Sequence[tuple[Scene, str]], rng: np.random.Generator
 ) -> list[Example]:
     """One sequence for the episode, and a further one wherever the context stops extending the last."""
     examples: list[Example] = []
     context = Context()
     for index, (scene, action) in enumerate(moves):
-        asked = policy.ask(context, scene.text, scene.admissible, max_steps - index)
+        asked = policy.ask(context, scene.text, scene.admissible, policy.prompt.max_steps - index)
         if not examples or asked.tokens[: len(context.tokens)] != context.tokens:
             examples.append({"input_ids": [], "labels": []})
         reasoning, reply = policy.grammar.script(action, scene.admissible)

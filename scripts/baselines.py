@@ -27,7 +27,7 @@ def baselines(
     as_json: AsJson = False,
 ) -> None:
     """Compare the stated confidence with logprobs, a probe and MICE, on the same episodes."""
-    from ..evaluation.baselines_report import print_baselines
+    from ..evaluation.appendix import print_baselines
     from ..rl.baselines import baselines
     from ..rl.configure import parse_overrides
 

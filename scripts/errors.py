@@ -9,6 +9,7 @@ from ..episodes.errors import InputError
 def run_plainly(command: Callable[[], object]) -> None:
     """Print such a fault as a message. Anything else is our bug, and keeps its traceback."""
     sys.path.append("")  # the user's own environment or handoff may be a file in the working folder
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore
     try:
         command()
     except Exception as error:

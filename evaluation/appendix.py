@@ -40,9 +40,13 @@ def print_baselines(result: Evaluation, appendix: Appendix, console: Console | N
     [run] = result.runs.values()
     for name, label in (("constant", "a constant"), ("depth", "depth alone")):
         windows = run.baselines[name]
-        rows.append([label, _value(windows["all"]["brier"].value), f"{windows['early']['auroc']:.2f}", "", ""])
+        rows.append(
+            [label, _value(windows["all"]["brier"].value), f"{windows['early']['auroc']:.2f}", "", ""]
+        )
     print_table(console, ["[95% interval]", "Brier", "Early AUROC", "less stated", "ms/step"], rows)
-    notes = [f"Playing a step took {appendix.play_milliseconds:.0f} ms. The probe reads layer {appendix.probe_layer}."]
+    notes = [
+        f"Playing a step took {appendix.play_milliseconds:.0f} ms. The probe reads layer {appendix.probe_layer}."
+    ]
     print_notes(console, [*notes, *result.notes])
 
 
