@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from foresay.policy.chat import Context
-from foresay.policy.loading import adapt, trainable
 from foresay.policy.exchange import Request
+from foresay.policy.loading import adapt, trainable
 from foresay.policy.policy import Policy
 from foresay.policy.prompt import Prompt
 from foresay.policy.settings import ModelSettings, SamplingSettings
@@ -29,7 +29,7 @@ _TEXT = [
         for n in range(100)
     ),
     *["user\nassistant\nYou are in room. Steps left: Admissible actions: left; right"] * 50,
-    *[Prompt.for_game("", SamplingSettings()).instructions] * 50,
+    *[Prompt.for_game("", 9, SamplingSettings()).instructions] * 50,
 ]
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 _LLAMA = {**_SHAPE, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
@@ -104,7 +104,7 @@ def tuned_model(family="llama", vocabulary=None, **settings):
 def policy(family="llama", kind="split", template=CHATML, lora_layers=None, batch_tokens=4096, **sampling):
     words, settings = tokenizer(kind, template), SamplingSettings(**sampling)
     model = tuned_model(family, len(words), lora_layers=lora_layers)
-    return Policy(model, words, Prompt("Play.", show_admissible=False), settings, batch_tokens)
+    return Policy(model, words, Prompt("Play.", show_admissible=False, max_steps=9), settings, batch_tokens)
 
 
 def converse(policy, scripts, admissible=ACTIONS, seed=0):

@@ -1,0 +1,213 @@
+"""Credit, losses, and the gradient of one update."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foresay.episodes.records import Episode
+from foresay.episodes.turns import Attempt, Group
+from foresay.policy.scoring import score
+from foresay.rewards.scoring import RULES
+from foresay.rl.configure import load_settings
+from foresay.rl.credit import centred, credit
+from foresay.rl.learner import Learner
+from foresay.rl.losses import clipped_loss, number_loss
+from foresay.rl.ranks import Ranks
+from tests import tiny
+
+CONTROL = {"control": "format-only"}
+
+
+def settings_with(overrides=None):
+    return load_settings(
+        "quickstart", {"reward.weight": 1.0, "train.learning_rate": 1e-2, **(overrides or {})}
+    )
+
+
+def group_of(policy, outcomes, seed=0):
+    """Attempts of uneven length that end as they are told to."""
+    scripts = [["Room.", *(f"Hall {n}{turn}." for turn in range(n % 3))] for n in range(len(outcomes))]
+    return Group(
+        tuple(
+            Attempt(
+                Episode("task", n, bool(won), tuple(a.step for a in answers)), tuple(a.turn for a in answers)
+            )
+            for n, (won, answers) in enumerate(
+                zip(outcomes, tiny.converse(policy, scripts, seed=seed), strict=True)
+            )
+        )
+    )
+
+
+def gradient(policy, groups, overrides=None):
+    settings = settings_with(overrides)
+    learner = Learner(policy, settings, Ranks())
+    rows = [row for group in groups for row in credit(group, settings)]
+    learner.accumulate(rows, episodes=sum(len(group.attempts) for group in groups))
+    return torch.cat([weight.grad.flatten() for weight in learner.weights.values()])
+
+
+def earnings(rows, role):
+    return [
+        advantage
+        for row in rows
+        for choice, advantage in zip(row.turn.choices, row.advantages, strict=True)
+        if choice.role == role
+    ]
+
+
+def test_rounding_residue_makes_no_advantage():
+    assert centred([0.35] * 8) == [0.0] * 8
+    assert centred([0.0] + [0.35] * 7) == pytest.approx([-0.30625] + [0.04375] * 7)
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=16))
+def test_advantages_sum_to_zero_and_are_no_larger_than_the_rewards(rewards):
+    advantages = centred(rewards)
+    assert sum(advantages) == pytest.approx(0, abs=1e-9)
+    assert max(map(abs, advantages)) <= 1
+
+
+def test_actions_earn_the_outcome_and_nothing_from_the_confidence():
+    group = group_of(tiny.policy(reasoning_tokens=2), [1, 0, 0, 0])
+    rows = credit(group, settings_with())
+    assert set(earnings(rows, "action")) == set(earnings(rows, "reasoning")) == {0.75, -0.25}
+    assert set(earnings(rows, "number")) == {0.0}
+    assert earnings(credit(group, settings_with(CONTROL)), "action") == earnings(rows, "action")
+
+
+def test_a_tied_group_teaches_confidence_and_in_the_control_nothing():
+    group = group_of(tiny.policy(), [1, 1, 1])
+    assert {choice.role for row in credit(group, settings_with()) for choice in row.turn.choices} == {
+        "number"
+    }
+    assert credit(group, settings_with(CONTROL)) == []
+
+
+def test_free_tags_earn_more_in_a_readable_reply_than_in_an_unreadable_one():
+    first, second = group_of(tiny.policy(constrained=False, reply_tokens=2), [0, 0]).attempts
+    readable = replace(first.episode, steps=(replace(first.episode.steps[0], confidence=0.99),))
+    rows = credit(Group((replace(first, episode=readable), second)), settings_with())
+    assert earnings(rows[:1], "tag") == pytest.approx([0.2 * 2 / 3] * 2)
+    assert earnings(rows[1:], "tag") == pytest.approx([-0.2 / 3] * 4)
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.5, 0.8])
+@pytest.mark.parametrize("rule", RULES.values())
+def test_the_best_distribution_over_numbers_peaks_at_the_true_chance(rule, chance):
+    numbers = [tenth / 10 for tenth in range(10)]
+    payoffs = torch.tensor([[rule(number, won) for number in numbers] for won in (True, False)])
+    logits = torch.zeros(10, requires_grad=True)
+    optimizer = torch.optim.Adam([logits], lr=0.1)
+    for _ in range(400):
+        optimizer.zero_grad()
+        (
+            number_loss(logits.log_softmax(0), payoffs, entropy=0.05) @ torch.tensor([chance, 1 - chance])
+        ).backward()
+        optimizer.step()
+    assert numbers[logits.argmax()] == chance
+    assert logits.softmax(0).max() < 0.6
+
+
+def test_a_token_stops_earning_once_it_has_moved_past_the_clip():
+    logprobs = torch.tensor([0.1, 0.5, -0.5, 0.5, 500.0], requires_grad=True)
+    loss, clipped = clipped_loss(
+        logprobs, torch.zeros(5), torch.tensor([1.0, 1.0, -1.0, -1.0, 0.0]), clip=0.2
+    )
+    loss.sum().backward()
+    assert clipped.tolist() == [False, True, True, False, False]
+    assert logprobs.grad.tolist() == pytest.approx([-1.10517, 0, 0, 1.64872, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"compute.batch_tokens": 1}, {"compute.batch_tokens": 150}, {"compute.gradient_checkpointing": True}],
+)
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_micro_batches_and_checkpointing_leave_the_gradient_as_it_is(family, overrides):
+    whole, split = (
+        tiny.policy(family),
+        tiny.policy(family, batch_tokens=overrides.get("compute.batch_tokens", 4096)),
+    )
+    group = group_of(whole, [1, 0, 1, 1, 0, 0, 0, 1])
+    torch.testing.assert_close(
+        gradient(split, [group], overrides), gradient(whole, [group]), atol=1e-6, rtol=1e-4
+    )
+
+
+def test_tied_groups_count_in_the_denominator():
+    policy = tiny.policy()
+    mixed, tied = group_of(policy, [1, 0, 0]), [group_of(policy, [0, 0, 0], seed) for seed in (1, 2, 3)]
+    alone = gradient(policy, [mixed], CONTROL)
+    assert alone.any()
+    torch.testing.assert_close(gradient(policy, [mixed, *tied], CONTROL), alone / 4)
+
+
+def with_logprobs(group, change):
+    def changed(turn):
+        return replace(
+            turn, choices=tuple(replace(choice, logprob=change(choice)) for choice in turn.choices)
+        )
+
+    return Group(
+        tuple(replace(attempt, turns=tuple(map(changed, attempt.turns))) for attempt in group.attempts)
+    )
+
+
+@pytest.mark.parametrize("junk", [float("-inf"), -200.0])
+def test_old_logprobs_outside_the_ratio_cannot_reach_the_gradient(junk):
+    policy = tiny.policy()
+    group = group_of(policy, [1, 0, 0])
+    spoilt = with_logprobs(group, lambda choice: junk if choice.role == "number" else choice.logprob)
+    torch.testing.assert_close(gradient(policy, [spoilt]), gradient(policy, [group]))
+
+
+def test_small_gaps_over_a_long_reply_are_logged_and_drop_nothing():
+    policy = tiny.policy(reasoning_tokens=100)
+    policy.chat.stop_tokens = frozenset()
+    group = with_logprobs(group_of(policy, [1, 0]), lambda choice: choice.logprob + 0.012)
+    assert len(group.attempts[0].turns[0].choices) > 100
+    metrics = Learner(policy, settings_with(), Ranks()).update([group], 0)
+    assert (metrics["logprob_gap"], metrics["clipped"]) == (pytest.approx(0.012, abs=1e-4), 0)
+
+
+def test_kl_starts_at_zero_from_a_tuned_adapter_and_holds_the_policy_back():
+    def divergences(kl):
+        policy = tiny.policy(lora_layers=2)
+        learner = Learner(policy, settings_with({"train.kl": kl}), Ranks())
+        return [learner.update([group_of(policy, [1, 0, 0, 0], seed)], seed)["kl"] for seed in range(8)]
+
+    loose, tight = divergences(1e-6), divergences(10.0)
+    assert loose[0] == pytest.approx(0, abs=1e-8)
+    assert 0 < tight[-1] < loose[-1] / 2
+
+
+def test_later_epochs_are_clipped():
+    policy = tiny.policy()
+    learner = Learner(policy, settings_with({"train.epochs": 6}), Ranks())
+    assert learner.update([group_of(policy, [1, 0, 0, 1])], 0)["clipped"] > 0
+
+
+@pytest.mark.parametrize("kind", ["split", "whole"])
+def test_updates_move_the_stated_number_to_the_outcome(kind):
+    for outcome in (0, 1):
+        policy = tiny.policy(kind=kind)
+        learner = Learner(policy, settings_with(), Ranks())
+        for seed in range(25):
+            learner.update([group := group_of(policy, [outcome] * 2, seed)], seed)
+        assert abs(group.attempts[0].episode.steps[0].confidence - outcome) < 0.25
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied():
+    policy = tiny.policy()
+    group = group_of(policy, [1, 0])
+    turns = group.attempts[0].turns
+    before = score(policy.network, turns, 1.0).logprobs
+    learner = Learner(policy, settings_with(), Ranks())
+    next(iter(learner.weights.values())).register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(FloatingPointError, match="iteration 1 is not finite"):
+        learner.update([group], 0)
+    assert torch.equal(score(policy.network, turns, 1.0).logprobs, before)

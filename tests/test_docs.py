@@ -1,0 +1,59 @@
+"""The manual's examples, run as they stand on the page."""
+
+import re
+import runpy
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+import foresay
+from foresay.episodes.jsonl import read_episodes
+from foresay.scripts.cli import app
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_settings_page_is_current():
+    lines = runpy.run_path(ROOT / "docs" / "make_settings.py")["lines"]()
+    assert (ROOT / "docs" / "settings.md").read_text() == "\n".join(lines) + "\n"
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_example_environment_trains_evaluates_and_forks_from_the_command_line(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("guess.py").write_text(blocks("environments.md", "python")[0])
+    Path("guess.toml").write_text(blocks("environments.md", "toml")[0])
+    small = f"--set model.name={tiny_model} --set train.iterations=2 --set test.tasks=8 --set compute.batch_episodes=8"
+    for command, printed in {
+        f"train guess.toml --out runs/guess {small}": "8 unseen tasks, 32 episodes",
+        "rollout runs/guess --split validation --tasks 3 --out v.jsonl --signals hidden --layers 0,2": "Wrote v.jsonl",
+        "evaluate runs/guess --report report.html": "Brier",
+        "foresight runs/guess --tasks 2 --forks 2 --steps 0,1": "ceiling, 4 forks",
+    }.items():
+        result = CliRunner().invoke(app, command, catch_exceptions=False)
+        assert printed in result.stdout
+    episodes = list(read_episodes("runs/guess/episodes/test.jsonl"))
+    assert {(episode.success, episode.truncated) for episode in episodes} == {(True, False), (False, True)}
+
+
+def test_the_agent_example_plays_a_real_game(tiny_preset, tmp_path, monkeypatch, capsys):
+    foresay.train(tiny_preset, tmp_path / "runs" / "mine", {"train.iterations": 1})
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("training.md", "python")[0])
+    assert re.fullmatch(r"([a-z][^\n]* 0\.\d+\n){1,6}", capsys.readouterr().out)
