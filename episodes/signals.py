@@ -36,13 +36,13 @@ class Signals:
 
 
 @contextmanager
-def signal_writer(folder: Path) -> Iterator[Callable[[Episode, tuple[Signals, ...]], None]]:
+def signal_writer(folder: Path) -> Iterator[Callable[[Episode, tuple[Signals | None, ...]], None]]:
     """Yield the function that writes an episode's signals. The folder appears only when it is whole."""
     with atomically(folder) as draft:
         draft.mkdir()
         with (draft / _STEPS).open("w", encoding="utf-8") as steps, (draft / _HIDDEN).open("wb") as hidden:
 
-            def write(episode: Episode, signals: tuple[Signals, ...]) -> None:
+            def write(episode: Episode, signals: tuple[Signals | None, ...]) -> None:
                 for step, each in enumerate(signals):
                     place = {
                         "format": FORMAT,
@@ -50,8 +50,8 @@ def signal_writer(folder: Path) -> Iterator[Callable[[Episode, tuple[Signals, ..
                         "attempt": episode.attempt,
                         "step": step,
                     }
-                    values = asdict(replace(each, hidden=None))
-                    if each.hidden is not None:
+                    values = each and asdict(replace(each, hidden=None))
+                    if each and values and each.hidden is not None:
                         values["hidden"] = {"offset": hidden.tell() // 4, "shape": each.hidden.shape}
                         hidden.write(each.hidden.astype("<f4").tobytes())
                     steps.write(json.dumps(place | {"signals": values}) + "\n")
@@ -59,25 +59,28 @@ def signal_writer(folder: Path) -> Iterator[Callable[[Episode, tuple[Signals, ..
             yield write
 
 
-def read_signals(folder: str | Path) -> dict[tuple[str, int], list[Signals]]:
-    """Each step's signals, by task and attempt. Hidden states stay on disk until they are used."""
-    stored = Path(folder) / _HIDDEN
-    numbers = np.memmap(stored, "<f4", "r") if stored.stat().st_size else np.empty(0)
-    episodes: dict[tuple[str, int], list[Signals]] = {}
+def read_signals(folder: str | Path) -> dict[tuple[str, int], list[Signals | None]]:
+    """Each step's signals (None if a server gave none), by task and attempt. Hidden states stay on disk until they are used."""
+    hidden = Path(folder) / _HIDDEN
+    numbers = np.memmap(hidden, "<f4", "r") if hidden.stat().st_size else np.empty(0)
+    episodes: dict[tuple[str, int], list[Signals | None]] = {}
     source, records = read_records(Path(folder) / _STEPS)
     for line, record in records:
         try:
             check_format(record["format"], FORMAT, "signal")
-            values: dict[str, Any] = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in record["signals"].items()
-            }
-            if place := record["signals"]["hidden"]:
-                values["hidden"] = numbers[place["offset"] :][: np.prod(place["shape"])].reshape(
-                    place["shape"]
-                )
-            episodes.setdefault((record["task_id"], record["attempt"]), []).append(Signals(**values))
+            stored = record["signals"] and _unpack(record["signals"], numbers)
+            episodes.setdefault((record["task_id"], record["attempt"]), []).append(stored)
         except InputError as error:
             raise source.error(line, str(error)) from None
         except (KeyError, TypeError, ValueError) as error:
             raise source.error(line, f"these signals are damaged ({error!r}). Record them again.") from None
     return episodes
+
+
+def _unpack(stored: dict[str, Any], numbers: np.ndarray) -> Signals:
+    values: dict[str, Any] = {
+        key: tuple(each) if isinstance(each, list) else each for key, each in stored.items()
+    }
+    if place := stored["hidden"]:
+        values["hidden"] = numbers[place["offset"] :][: np.prod(place["shape"])].reshape(place["shape"])
+    return Signals(**values)

@@ -33,7 +33,7 @@ class Turn:
 class Attempt:
     episode: Episode
     turns: tuple[Turn, ...]  # one for each of the episode's steps
-    signals: tuple[Signals, ...] = ()  # likewise, if they were recorded
+    signals: tuple[Signals | None, ...] = ()  # likewise; None where there are none
 
 
 @dataclass(frozen=True)

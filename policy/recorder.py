@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from time import perf_counter
 from typing import Any
 
@@ -131,7 +132,9 @@ def _before_number(turn: Turn) -> int:
 
 
 def _logprobs(turn: Turn) -> dict[str, Any]:
-    choices = [choice for choice in turn.choices if choice.role in ("reasoning", "action")]
+    before = list(takewhile(lambda choice: choice.role != "number", turn.choices))
+    # A free reply with no action is all tags, and must not pass for one in which every token was forced.
+    choices = [choice for choice in before if choice.role != "tag"] or before
     return {
         "logprobs": tuple(choice.logprob for choice in choices),
         "entropies": tuple(choice.entropy for choice in choices),

@@ -171,7 +171,9 @@ def _record(
             f"Every episode of the {name} split was lost. The first: {next(read_episodes(path))}"
         )
     encoded = iter(
-        with_similarities([step for steps in signals.values() for step in steps], settings.baselines.encoder)
+        with_similarities(
+            [step for steps in signals.values() for step in steps if step], settings.baselines.encoder
+        )
     )
     seconds["lens"] += perf_counter() - began
     return _Recorded(

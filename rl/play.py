@@ -74,7 +74,7 @@ def play(
             results[number] = LostEpisode(game.task_id, game.attempt, outcome)
         else:
             turns = tuple(answer.turn for answer in game.answers)
-            signals = tuple(answer.signals for answer in game.answers if answer.signals)
+            signals = tuple(answer.signals for answer in game.answers)
             results[number] = Attempt(game.episode(outcome, provenance), turns, signals)
 
     while True:

@@ -57,3 +57,10 @@ def test_the_agent_example_plays_a_real_game(tiny_preset, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     exec(blocks("training.md", "python")[0])
     assert re.fullmatch(r"([a-z][^\n]* 0\.\d+\n){1,6}", capsys.readouterr().out)
+
+
+def test_the_probe_example_fits_on_recorded_signals(tiny_preset, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    foresay.rollout(tiny_preset, "test.jsonl", attempts=8, signals=["hidden"])
+    exec(blocks("baselines.md", "python")[0], {})
+    assert re.match(r"\[0\.\d+ ", capsys.readouterr().out)

@@ -66,3 +66,4 @@ def test_the_stated_number_does_not_reach_its_own_steps_signals():
 def test_free_replies_with_no_action_still_have_signals():
     for answer in answers_of(Recorder(tiny.policy(constrained=False, reply_tokens=3), KINDS)):
         assert (answer.signals.lens, answer.signals.hidden.shape) == (("", "", ""), (1, 32))
+        assert sum(answer.signals.logprobs) < -5

@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import foresay
 from foresay.episodes.errors import InputError
@@ -232,3 +233,14 @@ def test_the_warm_start_teaches_free_generation_the_format_with_no_network(
     ]
     assert all(step.action in ("left", "right") and step.confidence is not None for step in steps)
     assert not sent
+
+
+def test_metrics_reach_tensorboard_and_weights_and_biases(tiny_preset, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    run = foresay.train(tiny_preset, tmp_path / "run", {"log.trackers": ["tensorboard", "wandb"]}).path
+    wandb.teardown()
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("brier")
+    assert [event.value for event in events] == pytest.approx([row["brier"] for row in metrics(run)])
+    assert any(b"tied_groups" in path.read_bytes() for path in (run / "wandb").rglob("*.wandb"))

@@ -1,0 +1,70 @@
+"""What recording costs a rollout, and MICE's features against the plain way to get them.
+
+python -m benchmarks.signals RUN
+"""
+
+import json
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+import typer
+
+from foresay.estimators.bertscore import load_encoder, with_similarities
+from foresay.policy.loading import load_model
+from foresay.policy.recorder import Recorder
+from foresay.rl.arena import Arena
+from foresay.rl.play import play_groups
+from foresay.rl.ranks import Ranks
+from foresay.rl.seeds import judged_tasks
+from foresay.rl.serving import load_policy
+from foresay.rl.source import open_source
+from foresay.scripts.options import quieten_libraries
+from tests.plain_mice import plain_bertscore, plain_lens
+
+
+def main(run: str, tasks: int = 8, attempts: int = 4, repeats: int = 5) -> None:
+    quieten_libraries()
+    source, ranks = open_source(run), Ranks()
+    settings, encoder = source.settings, source.settings.baselines.encoder
+    with Arena(settings.env, settings.compute) as arena:
+        split = arena.split("validation")
+        policy = load_policy(settings, split, ranks, prompt=source.prompt)
+
+        def timed(kinds: list[str]) -> tuple[float, list]:
+            recorder, began = Recorder(policy, kinds), perf_counter()
+            chosen = judged_tasks(split.task_ids, 0, tasks)
+            groups = list(play_groups(recorder if kinds else policy, arena, split, chosen, attempts))
+            return perf_counter() - began, [attempt for group in groups for attempt in group.attempts]
+
+        timed([])  # starts the workers
+        rounds = [[timed(kinds)[0] for kinds in ([], ["logprobs", "hidden"])] for _ in range(repeats)]
+        with_lens, played = timed(["logprobs", "lens"])
+
+    bare = median(seconds for seconds, _ in rounds)
+    load_encoder(encoder)
+    began = perf_counter()
+    ours = with_similarities([step for attempt in played for step in attempt.signals], encoder)
+    fast = perf_counter() - began + with_lens - bare
+
+    reference, began = load_model(settings.model, ranks.device), perf_counter()
+    lenses = [plain_lens(reference, policy, turn) for attempt in played for turn in attempt.turns]
+    plain = [
+        [plain_bertscore(text, s.action, encoder) for text in lens]
+        for lens, s in zip(lenses, ours, strict=True)
+    ]
+    slow = perf_counter() - began
+    gaps = np.abs(np.array(plain) - [step.similarities for step in ours])
+    result = {
+        "steps": len(ours),
+        "rollout_seconds": bare,
+        "with_logprobs_and_a_layer": median(recorded / alone for alone, recorded in rounds),
+        "mice_seconds": {"foresay": fast, "plain": slow},
+        "mice_speedup": slow / fast,
+        "mice_features_equal": float((gaps < 1e-4).mean()),
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    typer.run(main)
