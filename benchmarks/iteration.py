@@ -26,11 +26,12 @@ from foresay.policy.loading import adapt, choose_dtype, precision
 from foresay.policy.policy import Policy
 from foresay.policy.prompt import Prompt
 from foresay.rl.arena import Arena
-from foresay.rl.credit import credit
+from foresay.rl.course import Course
+from foresay.rl.credit import Row
 from foresay.rl.learner import Learner
 from foresay.rl.ranks import Ranks
 from foresay.rl.settings import Settings
-from foresay.rl.train import Trainer
+from foresay.rl.train import iterate
 from foresay.rl.warm_start import CHECKPOINTING
 from foresay.scripts.options import quieten_libraries
 
@@ -124,19 +125,17 @@ def time_foresay(work: Work, settings: Settings, ranks: Ranks, iterations: int) 
     )
     policy.chat.stop_tokens = frozenset()
     learner, counts = Learner(policy, settings, ranks), {}
-    update = learner.update
+    learn = learner.learn
 
-    def counting(groups: Any, iteration: int) -> Any:
-        counts["tokens"] = sum(
-            len(a.turns[-1].prompt + a.turns[-1].reply) for g in groups for a in g.attempts
-        )
-        counts["trained"] = sum(len(row.turn.choices) for group in groups for row in credit(group, settings))
-        return update(groups, iteration)
+    def counting(rows: list[Row], episodes: int, iteration: int) -> Any:
+        counts["tokens"] = episodes * max(len(row.turn.prompt + row.turn.reply) for row in rows)
+        counts["trained"] = sum(len(row.turn.choices) for row in rows)
+        return learn(rows, episodes, iteration)
 
-    learner.update = counting
+    learner.learn = counting
     with Arena(settings.env, compute) as arena:
-        trainer = Trainer(settings, ranks, arena, arena.split("train"))
-        metrics = [trainer.iterate(learner, iteration)[1] for iteration in range(iterations)][-1]
+        course = Course(settings, ranks, arena)
+        metrics = [iterate(course, learner, iteration)[1] for iteration in range(iterations)][-1]
     return {"seconds": metrics["seconds"], "rollout": metrics["rollout_seconds"], **counts}
 
 

@@ -10,7 +10,7 @@ from .errors import InputError, did_you_mean
 from .flatten import Entry, entries, flatten
 from .jsonl import Record, is_lost, read_records
 from .log import Log, checked
-from .records import Episode
+from .records import Episode, LostEpisode
 from .source import Source, uncompressed_name
 from .table import Table
 
@@ -51,6 +51,16 @@ def read_texts(
                 for line, _, episode in found
                 if isinstance(episode, Episode)
             }
+
+
+def read_whole_episodes(path: Path) -> Iterator[Episode | LostEpisode]:
+    """With their text, from an episode file or a chat log, after the checks that any log gets."""
+    read_log(path)
+    match _read(episode_file(path), None):
+        case Table():
+            raise InputError(f"{path} is a table. Give episodes or chat messages, which hold what was said.")
+        case _, found:
+            yield from (episode for _, _, episode in found)
 
 
 def episode_file(path: Path) -> Path:

@@ -60,7 +60,7 @@ def signal_writer(folder: Path) -> Iterator[Callable[[Episode, tuple[Signals | N
 
 
 def read_signals(folder: str | Path) -> dict[tuple[str, int], list[Signals | None]]:
-    """Each step's signals (None if a server gave none), by task and attempt. Hidden states stay on disk until they are used."""
+    """By task and attempt; None at a step where a server gave none. Hidden states stay on disk until used."""
     hidden = Path(folder) / _HIDDEN
     numbers = np.memmap(hidden, "<f4", "r") if hidden.stat().st_size else np.empty(0)
     episodes: dict[tuple[str, int], list[Signals | None]] = {}

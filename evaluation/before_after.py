@@ -15,7 +15,7 @@ _ROWS = (
 
 
 def print_before_and_after(result: Evaluation, console: Console | None = None) -> None:
-    """`result` is of two files: the test episodes from before reinforcement learning, and from after."""
+    """`result` is of the test episodes from before reinforcement learning, if any were played, and from after."""
     console = console or Console()
     runs = list(result.runs.values())
     stated = [result.estimators[run.estimators[0]] if run.estimators else None for run in runs]
@@ -25,6 +25,6 @@ def print_before_and_after(result: Evaluation, console: Console | None = None) -
     ]
     rows.insert(1, ["  from depth alone", *(f"{run.baselines['depth']['all']['brier']}" for run in runs)])
     rows.insert(0, ["Success", *(f"{run.success_rate}" for run in runs)])
-    console.print(f"\n{runs[1].tasks:,} unseen tasks, {runs[1].episodes:,} episodes", highlight=False)
-    print_table(console, ["[95% interval]", "before", "after"], rows)
-    print_notes(console, [*(result.verdicts[name].text for name in runs[1].estimators), *result.notes])
+    console.print(f"\n{runs[-1].tasks:,} unseen tasks, {runs[-1].episodes:,} episodes", highlight=False)
+    print_table(console, ["[95% interval]", *["before", "after"][-len(runs) :]], rows)
+    print_notes(console, [*(result.verdicts[name].text for name in runs[-1].estimators), *result.notes])

@@ -1,17 +1,17 @@
 """From files of episodes to the protocol's figures, verdicts and paired differences."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..episodes.errors import InputError
 from ..episodes.log import Log
 from ..episodes.read import AnyPath, episode_file, read_log
 from ..episodes.source import refuse_to_overwrite
-from .appendix import Appendix
 from .comparison import differences
 from .protocol import estimates
 from .result import Evaluation, RunResult
 from .runs import Run, file_labels, runs_of
+from .section import Section
 from .verdict import verdict
 
 
@@ -23,12 +23,12 @@ def evaluate(
     report: AnyPath | None = None,
     resamples: int = 1000,
     seed: int = 0,
-    appendix: Appendix | None = None,
+    sections: Callable[[Evaluation], Sequence[Section]] | None = None,
 ) -> Evaluation:
     """Judge every score in some files or run folders, and write an HTML `report` if one is named.
 
     `by` splits each file on a column, `columns` maps our names to the file's (`{"success": "correct"}`),
-    and `scores` names a table's other estimators.
+    and `scores` names a table's other estimators. `sections` makes further tables for the report.
     """
     if not paths:
         raise InputError("There is nothing to evaluate. Name a file of episodes or a run folder.")
@@ -60,7 +60,7 @@ def evaluate(
     if report is not None:
         from .report import write_report  # matplotlib takes longer to import than a small file to judge
 
-        write_report(Path(report), result, runs, columns, appendix)
+        write_report(Path(report), result, runs, columns, sections(result) if sections else ())
     return result
 
 

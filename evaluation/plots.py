@@ -17,6 +17,7 @@ from .labels import WINDOW_LABELS
 from .protocol import AUROCS, Estimates, Steps
 from .ranking import Tally, levels_of
 from .resampling import Draws, Estimate, Floats, ratio
+from .section import Curves
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"  # told apart with colour blindness
 RUNGS = ("pooled", "between\ntasks", "within\na task", "depth-\nmatched")
@@ -114,13 +115,15 @@ def training_curve(title: str, iterations: Floats, series: Mapping[str, Floats])
     return _finish(axes, title, "")
 
 
-def auroc_curves(title: str, caption: str, x: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> Plot:
-    axes = _axes(x, "AUROC")
-    for colour, (label, points) in zip((BLUE, ORANGE, GREEN, GREY, "black"), curves.items(), strict=False):
+def auroc_curves(curves: Curves) -> Plot:
+    axes = _axes(curves.x, "AUROC")
+    for colour, (label, points) in zip(
+        (BLUE, ORANGE, GREEN, GREY, "black"), curves.lines.items(), strict=False
+    ):
         axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=3, label=label)
     axes.axhline(0.5, color=GREY, linestyle=":", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(axes, title, caption)
+    return _finish(axes, curves.title, curves.caption)
 
 
 def _axes(x: str, y: str, left: float = 0.17) -> Axes:

@@ -12,12 +12,12 @@ from ..episodes.atomic import atomically
 from ..episodes.jsonl import read_records
 from ..episodes.read import RUN_EPISODES
 from . import plots
-from .appendix import Appendix
 from .labels import BASELINE_LABELS, LOOKS_AHEAD, METRIC_LABELS, WINDOW_LABELS
 from .protocol import Estimates
 from .resampling import ratio, totals
 from .result import Evaluation
 from .runs import Run
+from .section import Section
 from .summary import all_notes, describe_run
 from .transcripts import Transcript, transcripts
 
@@ -42,7 +42,7 @@ def write_report(
     result: Evaluation,
     runs: Sequence[Run],
     columns: Mapping[str, str] | None,
-    appendix: Appendix | None,
+    sections: Sequence[Section],
 ) -> None:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -60,8 +60,7 @@ def write_report(
         },
         curves={run.label: list(_training_curves(run.log.source.path)) for run in runs},
         readings={run.label: _readings(run, columns) for run in runs},
-        appendix=appendix,
-        appendix_plots=list(_appendix_plots(appendix)) if appendix else [],
+        sections=[(section, list(map(plots.auroc_curves, section.curves))) for section in sections],
         metric_labels=METRIC_LABELS,
         baseline_labels=BASELINE_LABELS,
         window_labels=WINDOW_LABELS,
@@ -91,19 +90,6 @@ def _plots(run: Run, score: str, result: Evaluation, name: str) -> Iterator[plot
     yield plots.risk_coverage(values, steps)
     if steps.step.any():
         yield plots.over_steps(values, steps)
-
-
-def _appendix_plots(appendix: Appendix) -> Iterator[plots.Plot]:
-    caption = (
-        f"On the validation tasks. The probe reads layer {appendix.probe_layer}, whose log loss was lowest."
-    )
-    yield plots.auroc_curves(
-        "The probe's AUROC by layer", caption, "layer", {"probe": appendix.probe_auroc_by_layer}
-    )
-    if appendix.learning_curves:
-        yield plots.auroc_curves(
-            "Learning curves", "On the test tasks.", "fitting tasks", appendix.learning_curves
-        )
 
 
 def _training_curves(episodes: Path) -> Iterator[plots.Plot]:

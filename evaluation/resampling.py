@@ -4,6 +4,7 @@ Every measure is an array over draws. Draw 0 is the data as it is and the rest a
 formula gives the value and its interval, and subtracting two arrays gives a paired difference.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -121,6 +122,11 @@ class Estimate:
 
     def below(self, line: float) -> bool:
         return self.high is not None and self.high < line - 1e-9
+
+    @property
+    def short(self) -> str:
+        """Without leading zeros, three intervals fit in 80 columns."""
+        return re.sub(r"\b0\.", ".", f"{self}").replace(", ", ",")
 
     def __format__(self, spec: str) -> str:
         spec = spec or ".3f"

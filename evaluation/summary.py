@@ -1,6 +1,5 @@
 """An evaluation on one screen."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 from rich.console import Console
@@ -65,9 +64,9 @@ def _print_in_depth(console: Console, windows: Estimates, run: RunResult) -> Non
     }
     rows: list[list[str | Text]] = []
     for metric in IN_DEPTH:
-        rows.append([METRIC_LABELS[metric], *(_short(windows[window][metric]) for window in shown)])
+        rows.append([METRIC_LABELS[metric], *(windows[window][metric].short for window in shown)])
         for of, baseline in beside.get(metric, []):
-            cells = [_short(run.baselines[baseline][window][of]) for window in shown]
+            cells = [run.baselines[baseline][window][of].short for window in shown]
             rows.append([plain(cell, "dim") for cell in (f"  {BASELINE_LABELS[baseline]}", *cells)])
     print_table(console, ["[95% interval]", *shown.values()], rows)
     if not one_step:
@@ -105,7 +104,7 @@ def _print_differences(console: Console, result: Evaluation) -> None:
         # The third figure gives way, so that the table still fits.
         header[-1] = "Success"
         for row, each in zip(rows, paired, strict=True):
-            row[-1] = _short(each.success_rate)
+            row[-1] = each.success_rate.short
     console.print()
     print_table(console, header, rows)
 
@@ -120,9 +119,4 @@ def _columns(result: Evaluation) -> dict[str, tuple[str, str]]:
 
 def _cells(windows: Estimates, columns: Mapping[str, tuple[str, str]]) -> list[str]:
     found = (windows.get(window, {}).get(metric) for window, metric in columns.values())
-    return [_short(estimate) if estimate else "" for estimate in found]
-
-
-def _short(estimate: Estimate) -> str:
-    """Without leading zeros, three intervals fit in 80 columns."""
-    return re.sub(r"\b0\.", ".", f"{estimate}").replace(", ", ",")
+    return [estimate.short if estimate else "" for estimate in found]

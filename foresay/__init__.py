@@ -7,6 +7,8 @@ from typing import Any
 _HOMES = {
     "Agent": "rl.agent",
     "Gate": "evaluation.gate",
+    "ablate": "rl.ablate",
+    "check_design": "rewards.check",
     "apply_gate": "evaluation.gate_apply",
     "audit_gate": "evaluation.gate_audit",
     "baselines": "rl.baselines",

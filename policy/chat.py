@@ -44,9 +44,7 @@ class Chat:
 
     def ask(self, context: Context, message: str) -> Context:
         """The context with a user's message added, ready for the model's reply."""
-        # An observation that spells a control token must not be able to end its own turn.
-        message = self._special.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", message)
-        messages = (*context.messages, message)
+        messages = (*context.messages, self.defuse(message))
         text = self._render(messages)
         if context.tokens and text.startswith(context.text):
             rest = self.encode(text[len(context.text) :], after=self.decode(context.tokens[-1:]))
@@ -62,6 +60,10 @@ class Chat:
         spoken = reply[:-1] if reply[-1] in self.stop_tokens else reply
         messages = (*context.messages, self.decode(spoken))
         return Context(messages, context.text + self.decode(reply), context.tokens + reply, memory)
+
+    def defuse(self, text: str) -> str:
+        """An observation that spells a control token must not be able to end its own turn."""
+        return self._special.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", text)
 
     def encode(self, text: str, after: str = "\n") -> tuple[int, ...]:
         """The tokens of text that follows `after`. On its own, SentencePiece would give it a leading space."""

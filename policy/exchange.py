@@ -21,6 +21,8 @@ class Request:
     steps_left: int
     rng: np.random.Generator
     script: tuple[int, ...] = ()  # tokens that the reply has to begin with
+    action: str | None = None  # written for the model, which then only states its confidence
+    draw_number: bool = False  # as a sampled reward design does while it trains
 
     def step(self, reply: str, tokens: tuple[int, ...] = ()) -> Step:
         parsed = parse_reply(reply)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain
 from statistics import fmean
 
 from ..episodes.reply import ACTION, CONF, END_ACTION, END_CONF, END_THINK, THINK, parse_reply
@@ -40,19 +41,25 @@ class Grammar:
         self._encode = lru_cache(maxsize=2**16)(chat.encode)
         self._numbers = {self._encode(f"{percent:02d}"): percent / 100 for percent in range(100)}
 
-    def write(self, draft: Draft, admissible: Sequence[str] | None) -> Writer:
-        if not self._sampling.constrained:
-            yield from self._free_reply(draft)
-            return
-        if self._sampling.reasoning_tokens:
-            yield from self._between(
-                draft, THINK, f"{END_THINK}\n", "reasoning", self._sampling.reasoning_tokens
+    def write(
+        self,
+        draft: Draft,
+        admissible: Sequence[str] | None,
+        action: str | None = None,
+        draw_number: bool = False,
+    ) -> Writer:
+        number = self._one_of(draft, self._numbers, "number", temperature=float(draw_number))
+        if action is not None:
+            fitting = self._chat.decode(
+                self._chat.encode(self._chat.defuse(action))[: self._sampling.reply_tokens]
             )
-        if admissible:
-            yield from self._one_of(draft, {self._action(action): 0.0 for action in admissible}, "action")
+            draft.tokens += chain(*self.script(fitting, admissible))
+        elif self._sampling.constrained:
+            yield from self._held_reply(draft, admissible)
         else:
-            yield from self._between(draft, ACTION, END_ACTION + CONF, "action", self._sampling.reply_tokens)
-        yield from self._one_of(draft, self._numbers, "number")
+            yield from self._free_reply(draft, number)
+            return
+        yield from number
         draft.tokens += self._encode(END_CONF)
 
     def script(
@@ -79,7 +86,20 @@ class Grammar:
     def _action(self, action: str) -> tuple[int, ...]:
         return self._encode(f"{ACTION}{action}{END_ACTION}{CONF}")
 
-    def _one_of(self, draft: Draft, phrases: dict[tuple[int, ...], float], role: Role) -> Writer:
+    def _held_reply(self, draft: Draft, admissible: Sequence[str] | None) -> Writer:
+        """Up to the number."""
+        sampling = self._sampling
+        if sampling.reasoning_tokens:
+            yield from self._between(draft, THINK, f"{END_THINK}\n", "reasoning", sampling.reasoning_tokens)
+        if admissible:
+            actions = {self._action(action): 0.0 for action in admissible}
+            yield from self._one_of(draft, actions, "action", sampling.temperature)
+        else:
+            yield from self._between(draft, ACTION, END_ACTION + CONF, "action", sampling.reply_tokens)
+
+    def _one_of(
+        self, draft: Draft, phrases: dict[tuple[int, ...], float], role: Role, temperature: float
+    ) -> Writer:
         """Write one of the phrases, none of which begins another. The model chooses only where they part."""
         remaining, depth = list(phrases), 0
         while len(remaining) > 1:
@@ -89,12 +109,10 @@ class Grammar:
             options = tuple(branches)
             if len(options) == 1:
                 draft.tokens += options
-            elif role == "number":
-                draw = yield Question(options, temperature=0.0)
-                middles = tuple(fmean(map(phrases.__getitem__, branch)) for branch in branches.values())
-                draft.add(draw, role, options, middles)
             else:
-                draft.add((yield Question(options, self._sampling.temperature)), role, options)
+                middles = (fmean(map(phrases.__getitem__, branch)) for branch in branches.values())
+                values = tuple(middles) if role == "number" else ()
+                draft.add((yield Question(options, temperature)), role, options, values)
             remaining, depth = branches[draft.tokens[-1]], depth + 1
         draft.tokens += remaining[0][depth:]
 
@@ -114,7 +132,7 @@ class Grammar:
         written = max(size for size in range(len(closing) + 1) if tail.endswith(closing[:size]))
         draft.tokens += self._encode(closing[written:])
 
-    def _free_reply(self, draft: Draft) -> Writer:
+    def _free_reply(self, draft: Draft, number: Writer) -> Writer:
         numbered = False
         for _ in range(self._sampling.reasoning_tokens + self._sampling.reply_tokens):
             draft.add((yield Question(None, self._sampling.temperature)), "tag")
@@ -122,7 +140,7 @@ class Grammar:
                 break
             if not numbered and self._awaits_number(draft.tokens):
                 numbered = True
-                yield from self._one_of(draft, self._numbers, "number")
+                yield from number
         self._assign_roles(draft)
 
     def _awaits_number(self, tokens: list[int]) -> bool:

@@ -106,7 +106,7 @@ class Policy:
     def _begin(self, index: int, request: Request) -> _Writing:
         asked = self.ask(request.context, request.observation, request.admissible, request.steps_left)
         draft = Draft()
-        writer = self.grammar.write(draft, request.admissible)
+        writer = self.grammar.write(draft, request.admissible, request.action, request.draw_number)
         return _Writing(
             index, request, asked, np.array(asked.tokens), draft, writer, next(writer), asked.memory
         )
@@ -122,6 +122,6 @@ class Policy:
     def _finish(self, reply: _Writing) -> Answer:
         tokens, request = tuple(reply.draft.tokens), reply.request
         context = self.chat.answer(reply.asked, tokens, reply.memory)
-        for_update = reply.memory if self.network.frozen else None
+        for_update = reply.memory if self.network.frozen or self.network.tapped else None
         turn = Turn(reply.asked.tokens, tokens, tuple(reply.draft.choices), for_update)
         return Answer(request.step(context.messages[-1], tokens), turn, context)

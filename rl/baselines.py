@@ -18,10 +18,11 @@ from ..estimators.bertscore import load_encoder, with_similarities
 from ..estimators.probe import Probe
 from ..estimators.store import save_estimator
 from ..estimators.suite import fit_suite
-from ..evaluation.appendix import Appendix
+from ..evaluation.estimator_table import Fitting, estimator_table
 from ..evaluation.evaluate import evaluate
 from ..evaluation.metrics import auroc
-from ..evaluation.result import Evaluation
+from ..evaluation.result import Evaluation, as_json
+from ..evaluation.section import Section
 from ..policy.recorder import Recorder
 from .arena import Arena
 from .configure import Overrides, load_settings
@@ -43,12 +44,15 @@ _CURVES = ("probe", "mice-logistic", "mice-forest", "logprob-platt", "stack")
 @dataclass(frozen=True)
 class Baselines:
     evaluation: Evaluation
-    appendix: Appendix
+    fitting: Fitting
     report: Path
     estimators: Path  # the folder of fitted estimators
 
     def to_json(self) -> dict[str, Any]:
-        return self.evaluation.to_json() | self.appendix.to_json()
+        return self.evaluation.to_json() | as_json(self.fitting)
+
+    def sections(self) -> list[Section]:
+        return [estimator_table(self.evaluation, self.fitting)]
 
 
 @dataclass(frozen=True)
@@ -133,10 +137,11 @@ def baselines(
                         curves.setdefault(each.name, []).append((size, _auroc(each, steps, success)))
 
     probe = next(estimator for estimator in estimators if isinstance(estimator, Probe))
-    appendix = Appendix(
+    found = Fitting(
         costs, 1000 * judged.seconds["play"] / len(steps), probe.layer, probe.auroc_by_layer, curves
     )
-    return Baselines(evaluate(out, report=report, appendix=appendix), appendix, report, folder)
+    evaluation = evaluate(out, report=report, sections=lambda result: [estimator_table(result, found)])
+    return Baselines(evaluation, found, report, folder)
 
 
 def _record(

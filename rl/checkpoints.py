@@ -13,7 +13,7 @@ from ..policy.loading import ADAPTER_WEIGHTS
 from .card import save_agent
 from .learner import Learner
 
-_OPTIMIZER = "optimizer.safetensors"
+_OPTIMIZER, _JUDGE = "optimizer.safetensors", "judge.safetensors"
 
 
 def save_checkpoint(folder: Path, iteration: int, learner: Learner) -> None:
@@ -24,6 +24,7 @@ def save_checkpoint(folder: Path, iteration: int, learner: Learner) -> None:
             f"{name}/{k}": v for name, weight in learner.weights.items() for k, v in state[weight].items()
         }
         save_file(moments, draft / _OPTIMIZER)
+        save_file(learner.judge.state, draft / _JUDGE)
     for old in _saved(folder)[: -learner.settings.log.keep_checkpoints]:
         # Renamed first, so that a kill can't leave half a checkpoint under a good name.
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
@@ -35,6 +36,7 @@ def restore_checkpoint(folder: Path, learner: Learner) -> int:
         return 0
     try:
         adapter, moments = load_file(saved[-1] / ADAPTER_WEIGHTS), load_file(saved[-1] / _OPTIMIZER)
+        learner.judge.state = load_file(saved[-1] / _JUDGE)
     except (SafetensorError, FileNotFoundError) as error:
         raise InputError(
             f"{saved[-1]} is damaged ({error}). Move it out of {folder}, and --resume goes on from the one before."

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from ..episodes.errors import InputError, did_you_mean
 from ..policy.settings import ModelSettings
+from .run_folder import read_settings
 from .settings import Settings
 
 Overrides = Mapping[str, Any]  # by dotted name, such as {"train.iterations": 20}
@@ -30,6 +31,8 @@ def load_settings(source: str | Path | Settings, overrides: Overrides | None = N
         raise InputError(
             f"{source} is neither a preset nor a TOML file. {did_you_mean(str(source), presets())}"
         )
+    if path.suffix == ".json":  # a run's own settings.json, to repeat it
+        return load_settings(read_settings(path), overrides)
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -67,7 +70,7 @@ def _validate(table: dict[str, Any], overrides: Overrides, source: str) -> Setti
         holder[name] = value
         if value is None:
             del holder[name]
-    for section, name in (("model", "name"), ("model", "adapter"), ("env", "data")):
+    for section, name in (("model", "name"), ("model", "adapter"), ("env", "data"), ("offline", "data")):
         # A run has to find its folders again from anywhere.
         value = table[section].get(name) if isinstance(table.get(section), dict) else None
         if isinstance(value, str) and (path := Path(value).expanduser()).exists():

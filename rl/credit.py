@@ -1,14 +1,16 @@
-"""Who earns what: a pure function from a group to the rows of an update.
+"""Who earns what: pure functions from a group to the rows of an update.
 
-The task's advantage goes to reasoning and actions, and the format's to freely written tags. The number
-is scored apart, so no action can gain by making the outcome easier to predict.
+By default the task's advantage goes to reasoning and actions, and the format's to freely written tags.
+The number is scored apart, so no action can gain by making the outcome easier to predict.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from ..episodes.turns import Group, Turn
-from ..rewards.scoring import RULES
+from ..episodes.records import Step
+from ..episodes.turns import Choice, Group, Turn
+from ..rewards.designs import Design, Peers, find_design
 from .settings import Settings
 
 
@@ -18,45 +20,65 @@ class Row:
 
     turn: Turn
     advantages: tuple[float, ...]
-    payoffs: tuple[tuple[float, ...], ...]  # in a number: the score that each option would have got
+    payoffs: tuple[tuple[float, ...], ...]  # in a number that is trained exactly: each option's reward
+    weight: float = 1.0  # of that exact loss
 
 
-def centred(rewards: list[float]) -> list[float]:
+def centred(rewards: Sequence[float], leave_one_out: bool = False) -> list[float]:
     """Not divided by a deviation, which would breed overconfidence and blow up rounding residue."""
-    mean = fmean(rewards) if len(set(rewards)) > 1 else next(iter(rewards), 0.0)
-    return [reward - mean for reward in rewards]
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean, scale = fmean(rewards), len(rewards) / (len(rewards) - leave_one_out)
+    return [scale * (reward - mean) for reward in rewards]
 
 
-def credit(group: Group, settings: Settings) -> list[Row]:
-    rule = RULES[settings.reward.design]
+def credit(
+    group: Group, settings: Settings, peers: Peers | None = None, values: Iterator[float] | None = None
+) -> list[Row]:
+    """`values` gives a critic's chance of success before each step, in place of the group's mean outcome."""
+    design, peers = find_design(settings.reward.design), peers or Peers()
+    rloo = settings.train.advantage == "rloo"
     episodes = [attempt.episode for attempt in group.attempts]
-    for_task = centred([float(episode.success) for episode in episodes])
-    readable = [step.confidence is not None for episode in episodes for step in episode.steps]
-    for_format = iter(centred([settings.reward.format * flag for flag in readable]))
+    for_task = centred([float(episode.success) for episode in episodes], rloo)
+    rewards = [step_reward(step, e.success, design, peers, settings) for e in episodes for step in e.steps]
+    for_step = iter(centred(rewards, rloo))
 
     rows = []
-    for attempt, task_advantage in zip(group.attempts, for_task, strict=True):
+    for attempt, against_group in zip(group.attempts, for_task, strict=True):
+        success = attempt.episode.success
         for turn in attempt.turns:
-            earned = {
-                "reasoning": task_advantage,
-                "action": task_advantage,
-                "tag": next(for_format),
-                "number": 0.0,
-            }
-            choices = tuple(
-                choice
-                for choice in turn.choices
-                if (
-                    not settings.control
-                    if choice.role == "number"
-                    else earned[choice.role] or settings.train.kl
-                )
-            )
-            if choices:
-                payoffs = tuple(
-                    tuple(rule(value, attempt.episode.success) for value in c.values) for c in choices
-                )
-                rows.append(
-                    Row(replace(turn, choices=choices), tuple(earned[c.role] for c in choices), payoffs)
-                )
-    return rows
+            task, step = success - next(values) if values else against_group, next(for_step)
+            if settings.draws_numbers:
+                earned = dict.fromkeys(("reasoning", "action", "tag", "number"), task + step)
+            else:
+                earned = {"reasoning": task, "action": task, "tag": step}
+            rows.append(make_row(turn, earned, success, design, peers, settings))
+    return [row for row in rows if row.turn.choices]
+
+
+def step_reward(step: Step, success: bool, design: Design, peers: Peers, settings: Settings) -> float:
+    """What a reply earns by being sampled, besides the outcome. A sampled design reads no number as 0.5."""
+    readable = settings.reward.format * (step.confidence is not None)
+    if not settings.draws_numbers:
+        return readable
+    confidence = 0.5 if step.confidence is None else step.confidence
+    return readable + settings.reward.weight * design.reward(confidence, success, peers)
+
+
+def make_row(
+    turn: Turn, earned: Mapping[str, float], success: bool, design: Design, peers: Peers, settings: Settings
+) -> Row:
+    """A role in `earned` is trained through its sampled token. A number that is not there is trained exactly."""
+
+    def is_trained(choice: Choice) -> bool:
+        return (
+            bool(earned[choice.role] or settings.train.kl) if choice.role in earned else not settings.control
+        )
+
+    choices = tuple(filter(is_trained, turn.choices))
+    payoffs = [
+        () if c.role in earned else tuple(design.reward(v, success, peers) for v in c.values) for c in choices
+    ]
+    return Row(
+        replace(turn, choices=choices), tuple(earned.get(c.role, 0.0) for c in choices), tuple(payoffs)
+    )

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..episodes.turns import Group
 from ..policy.loading import trainable
 from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
-from .credit import Row, credit
+from .credit import Row
+from .judge import Judge
 from .losses import clipped_loss, kl_loss, number_loss
 from .ranks import Ranks
 from .settings import Settings
@@ -26,16 +26,13 @@ class Learner:
         self.weights = trainable(policy.model)
         self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=0.0, fused=True)
         self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
+        self.judge = Judge(policy.network, settings, ranks)
         if settings.compute.gradient_checkpointing:
             policy.network.enable_checkpointing()
 
-    def update(self, groups: Sequence[Group], iteration: int) -> dict[str, float | None]:
-        """Learn from this process's groups, and from the others' through their gradients."""
+    def learn(self, rows: Sequence[Row], episodes: int, iteration: int) -> dict[str, float | None]:
+        """Update on this process's rows and, through their gradients, the others'. `episodes` counts them all."""
         train = self.settings.train
-        rows = [row for group in groups for row in credit(group, self.settings)]
-        episodes = self._ranks.total(Counter(episodes=sum(len(group.attempts) for group in groups)))[
-            "episodes"
-        ]
         rate = train.learning_rate * (1 - 0.9 * min(iteration / (train.decay_iterations or float("inf")), 1))
         self.optimizer.param_groups[0]["lr"] = rate
 
@@ -75,11 +72,8 @@ class Learner:
 
     def _loss(self, rows: list[Row]) -> tuple[Tensor, dict[str, Any]]:
         train, reward = self.settings.train, self.settings.reward
-        network, temperature, turns = (
-            self.policy.network,
-            self.policy.sampling.temperature,
-            [r.turn for r in rows],
-        )
+        network, temperature = self.policy.network, self.policy.sampling.temperature
+        turns = [row.turn for row in rows]
         reference = None
         if train.kl:
             with self._as_reference():
@@ -96,6 +90,7 @@ class Learner:
 
         for_actions, clipped = clipped_loss(acted, sampled[~is_number], advantages[~is_number], train.clip)
         for_numbers = number_loss(numbers, table.view_as(numbers), reward.entropy)
+        weights = as_tensor([row.weight for row in rows for payoff in row.payoffs if payoff])
         kl = as_tensor(0.0) if reference is None else kl_loss(acted, reference[~is_number]).sum()
         counts = {
             "choices": len(sampled),
@@ -106,7 +101,7 @@ class Learner:
             "clipped": clipped.sum().item(),
             "kl": kl.item(),
         }
-        return for_actions.sum() + reward.weight * for_numbers.sum() + train.kl * kl, counts
+        return for_actions.sum() + reward.weight * (weights @ for_numbers) + train.kl * kl, counts
 
     def _step(self, iteration: int) -> float:
         # One collective an update, so a process with few rows never waits on another's micro-batches.

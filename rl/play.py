@@ -22,11 +22,13 @@ Result = Attempt | LostEpisode
 class Game:
     """An episode under way. Gated, replayed and forked episodes each change a method or two."""
 
-    def __init__(self, split: Split, task_id: str, attempt: int, seed: Seed) -> None:
+    def __init__(
+        self, split: Split, task_id: str, attempt: int, seed: Seed, draw_number: bool = False
+    ) -> None:
         self.split, self.task_id, self.attempt = split, task_id, attempt
         self.rng = np.random.default_rng((*seed, attempt))
         self.env_seed = int(self.rng.integers(2**31))
-        self.context = Context()
+        self.context, self._draw_number = Context(), draw_number
         self.answers: list[Answer] = []
         self.seat: Any = None
 
@@ -38,7 +40,9 @@ class Game:
 
     def request(self, scene: Scene) -> Request:
         steps_left = self.split.max_steps - len(self.answers)
-        return Request(self.context, scene.text, scene.admissible, steps_left, self.rng)
+        return Request(
+            self.context, scene.text, scene.admissible, steps_left, self.rng, draw_number=self._draw_number
+        )
 
     def take(self, answer: Answer) -> None:
         self.context = answer.context
@@ -109,14 +113,25 @@ def play(
             due += 1
 
 
-def games_for(split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int) -> Iterator[Game]:
-    return (Game(split, task_id, attempt, seed) for task_id, seed in tasks for attempt in range(attempts))
+def games_for(
+    split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int, draw_number: bool = False
+) -> Iterator[Game]:
+    return (
+        Game(split, task_id, attempt, seed, draw_number)
+        for task_id, seed in tasks
+        for attempt in range(attempts)
+    )
 
 
 def play_groups(
-    policy: Answerer, arena: Arena, split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int
+    policy: Answerer,
+    arena: Arena,
+    split: Split,
+    tasks: Sequence[tuple[str, Seed]],
+    attempts: int,
+    draw_number: bool = False,
 ) -> Iterator[Group]:
-    results = play(policy, arena, split, games_for(split, tasks, attempts), together=attempts)
+    results = play(policy, arena, split, games_for(split, tasks, attempts, draw_number), together=attempts)
     while group := list(islice(results, attempts)):
         yield Group(
             attempts=tuple(result for result in group if isinstance(result, Attempt)),

@@ -20,7 +20,7 @@ class ReplayedGame(Game):
 
     def __init__(self, split: Split, recorded: Episode, seed: Seed) -> None:
         super().__init__(split, recorded.task_id, recorded.attempt, seed)
-        self._recorded = recorded
+        self.recorded = recorded
 
     def open(self) -> None:
         pass
@@ -29,18 +29,18 @@ class ReplayedGame(Game):
         pass
 
     def look(self) -> Scene:
-        ahead = self._recorded.steps[len(self.answers) :]
+        ahead = self.recorded.steps[len(self.answers) :]
         return Scene(ahead[0].observation, ahead[0].admissible) if ahead else Scene("", over=True)
 
     def request(self, scene: Scene) -> Request:
-        return replace(super().request(scene), script=self._recorded.steps[len(self.answers)].tokens)
+        return replace(super().request(scene), script=self.recorded.steps[len(self.answers)].tokens)
 
     def episode(self, scene: Scene, provenance: Provenance) -> Episode:
         steps = tuple(
             replace(step, scores={**step.scores, **answer.step.scores})
-            for step, answer in zip(self._recorded.steps, self.answers, strict=True)
+            for step, answer in zip(self.recorded.steps, self.answers, strict=True)
         )
-        return replace(self._recorded, steps=steps)
+        return replace(self.recorded, steps=steps)
 
 
 def count_replayable(path: Path, provenance: Provenance) -> int:

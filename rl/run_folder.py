@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +16,14 @@ from .stored import read_versioned, write_json
 
 FORMAT = 1
 _PACKAGES = ("foresay", "torch", "transformers", "peft", "trl", "accelerate", "gymnasium")
+
+
+def as_stored(settings: Settings) -> dict[str, Any]:
+    return {"format": FORMAT, "settings": settings.model_dump(mode="json")}
+
+
+def read_settings(path: Path) -> Settings:
+    return Settings.model_validate(read_versioned(path, FORMAT)["settings"])
 
 
 class RunFolder:
@@ -37,7 +46,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is not a run: it has no settings.json. Name the --out of foresay train."
             )
-        return Settings.model_validate(read_versioned(self.settings_file, FORMAT)["settings"])
+        return read_settings(self.settings_file)
 
     def check(self, settings: Settings, resume: bool) -> None:
         """Refuse to overwrite anything, or to continue a run as another experiment."""
@@ -79,7 +88,7 @@ class RunFolder:
                 shutil.rmtree(leftover, ignore_errors=True)  # one may lie inside another
             if self.settings_file.exists():
                 self._make_way(self.settings().train.iterations, settings.train.iterations)
-            write_json(self.settings_file, {"format": FORMAT, "settings": settings.model_dump(mode="json")})
+            write_json(self.settings_file, as_stored(settings))
             if not (versions := self.path / "versions.json").exists():
                 installed = {package: version(package) for package in _PACKAGES}
                 write_json(versions, {"python": platform.python_version(), "env": env_version, **installed})

@@ -5,10 +5,12 @@ So neither the number of processes nor a resume changes a run, and a checkpoint 
 
 from collections.abc import Sequence
 from enum import IntEnum, auto
+from typing import TypeVar
 
 import numpy as np
 
 Seed = tuple[int, ...]
+Task = TypeVar("Task")
 
 
 class Purpose(IntEnum):
@@ -19,7 +21,7 @@ class Purpose(IntEnum):
     FORK = auto()
 
 
-def shuffled_tasks(task_ids: Sequence[str], seed: int, start: int, count: int) -> list[str]:
+def shuffled_tasks(task_ids: Sequence[Task], seed: int, start: int, count: int) -> list[Task]:
     """A stretch of an endless stream in which each task comes once an epoch."""
     size = len(task_ids)
     epochs = range(start // size, (start + count - 1) // size + 1)

@@ -1,17 +1,14 @@
 """From settings to a policy, and from a policy to episodes on a split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..episodes.records import Episode, LostEpisode
 from ..policy.loading import load_model, load_tokenizer
 from ..policy.policy import Policy
 from ..policy.prompt import Prompt
 from .arena import Arena, Split
-from .play import play_groups
 from .progress import progress
 from .ranks import Ranks
-from .seeds import Seed
 from .settings import Settings
 
 
@@ -35,11 +32,3 @@ def prepare_tasks(arena: Arena, split: Split, task_ids: Sequence[str], ranks: Ra
     calls = ranks.share([(split.name, task_id) for task_id in dict.fromkeys(task_ids)])
     for _ in progress(arena.each("prepare", calls), f"{split.name} tasks", len(calls)):
         pass
-
-
-def play_tasks(
-    policy: Policy, arena: Arena, split: Split, tasks: Sequence[tuple[str, Seed]], attempts: int, label: str
-) -> Iterator[list[Episode | LostEpisode]]:
-    """Each task's episodes, without their tokens."""
-    for group in progress(play_groups(policy, arena, split, tasks, attempts), label, len(tasks)):
-        yield group.episodes

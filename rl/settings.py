@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from ..envs.recipe import EnvRecipe
 from ..policy.settings import ModelSettings, SamplingSettings, Section
+from ..rewards.designs import find_design
 
 
 class EnvSettings(Section):
@@ -40,6 +41,8 @@ class TrainSettings(Section):
     """In each iteration, over all processes."""
     attempts: int = Field(default=8, ge=1)
     """At each task. Actions are judged against the others in this group."""
+    advantage: Literal["grpo", "rloo", "ppo"] = "grpo"
+    """What an outcome is compared with: the group's mean, the mean of its other attempts, or a value head."""
     epochs: int = Field(default=1, ge=1)
     """Updates on each iteration's episodes."""
     learning_rate: float = Field(default=5e-5, gt=0)
@@ -55,19 +58,34 @@ class TrainSettings(Section):
 
 
 class RewardSettings(Section):
-    design: Literal["brier", "log", "spherical"] = "brier"
-    """The scoring rule for the confidence."""
+    design: str = "brier"
+    """A [reward design](designs.md), or your own as `module:function`."""
     weight: float = Field(default=1.0, gt=0)
-    """Of the confidence's loss, entropy included, against the actions'."""
+    """Of the confidence's reward, entropy included, against the outcome's."""
     entropy: float = Field(default=0.05, ge=0)
-    """The bonus that keeps the distribution over numbers from settling early."""
+    """The bonus that keeps the distribution over numbers from settling early. For exact designs."""
     format: float = Field(default=0.2, ge=0)
     """The reward for a readable confidence, which goes to freely written tags."""
+
+
+class OfflineSettings(Section):
+    data: str | None = None
+    """A file of episodes or chat logs to train on, in place of an environment."""
+    instructions: str = ""
+    """What the prompt says of the task."""
+    balance: bool = False
+    """Draw as many wins as losses. An exact design weighs them back to the true rate."""
+    base_rate: float | None = Field(default=None, gt=0, lt=1)
+    """The true rate of success, if the file itself was balanced or filtered by outcome."""
+    replies: int = Field(default=8, ge=2)
+    """Sampled at each recorded step, under a sampled design."""
 
 
 class TestSettings(Section):
     split: str = "test"
     """Played before and after training. Use `validation` while choosing settings."""
+    before: bool = True
+    """Whether to play it before training too."""
     tasks: int = Field(default=100, ge=1)
     """The split's first so many, or all that it has."""
     attempts: int = Field(default=4, ge=1)
@@ -130,10 +148,16 @@ class Settings(Section):
     warmup: WarmupSettings = WarmupSettings()
     train: TrainSettings = TrainSettings()
     reward: RewardSettings = RewardSettings()
+    offline: OfflineSettings = OfflineSettings()
     test: TestSettings = TestSettings()
     baselines: BaselineSettings = BaselineSettings()
     compute: ComputeSettings = ComputeSettings()
     log: LogSettings = LogSettings()
+
+    @property
+    def draws_numbers(self) -> bool:
+        """Whether training samples the number. The control never does, whatever the design."""
+        return not self.control and not find_design(self.reward.design).exact
 
     def flat(self) -> dict[str, Any]:
         """Every value, by its dotted name."""

@@ -27,7 +27,7 @@ def baselines(
     as_json: AsJson = False,
 ) -> None:
     """Compare the stated confidence with logprobs, a probe and MICE, on the same episodes."""
-    from ..evaluation.appendix import print_baselines
+    from ..evaluation.section import print_sections
     from ..rl.baselines import baselines
     from ..rl.configure import parse_overrides
 
@@ -40,4 +40,9 @@ def baselines(
         on_checkpoint=on_checkpoint,
         on_env=on_env,
     )
-    show(result, lambda _: print_baselines(result.evaluation, result.appendix), as_json, wrote=result.report)
+    show(
+        result,
+        lambda _: print_sections(result.sections(), result.evaluation.notes),
+        as_json,
+        wrote=result.report,
+    )

@@ -2,8 +2,10 @@
 
 import typer
 
+from .ablate import ablate
 from .baselines import baselines
 from .data import data
+from .designs import designs
 from .errors import run_plainly
 from .evaluate import evaluate
 from .foresight import foresight
@@ -24,6 +26,8 @@ app.command()(evaluate)
 app.add_typer(gate, name="gate")
 app.command()(baselines)
 app.command()(foresight)
+app.command()(designs)
+app.command()(ablate)
 app.command()(data)
 
 

@@ -10,6 +10,7 @@ from ..episodes.errors import InputError
 
 Item = TypeVar("Item")
 
+Preset = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", help="Such as quickstart.")]
 Source = Annotated[
     str, typer.Argument(metavar="RUN|PRESET", help="A run, a checkpoint, or a preset's untrained model.")
 ]

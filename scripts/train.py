@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from .errors import run_plainly
-from .options import Assignments, quieten_libraries
+from .options import Assignments, Preset, quieten_libraries
 
 
 def train(
-    source: Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", help="Such as quickstart.")],
+    source: Preset,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
     assignments: Assignments = None,
     control: Annotated[
@@ -33,7 +33,7 @@ def train(
     quieten_libraries()
     run = train(settings, out, resume=resume)
     if os.environ.get("RANK", "0") == "0":
-        print_before_and_after(evaluate(run.before, run.after))
+        print_before_and_after(evaluate(*[run.before] * settings.test.before, run.after))
         print(f"\nFor plots and episodes to read: foresay evaluate {out} --report report.html")
 
 

@@ -64,3 +64,10 @@ def test_the_probe_example_fits_on_recorded_signals(tiny_preset, tmp_path, monke
     foresay.rollout(tiny_preset, "test.jsonl", attempts=8, signals=["hidden"])
     exec(blocks("baselines.md", "python")[0], {})
     assert re.match(r"\[0\.\d+ ", capsys.readouterr().out)
+
+
+def test_the_table_of_designs_is_current_and_the_example_design_is_found_cautious(tmp_path, monkeypatch):
+    assert CliRunner().invoke(app, "designs").stdout in (ROOT / "docs" / "designs.md").read_text()
+    (tmp_path / "mine.py").write_text(blocks("designs.md", "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    assert foresay.check_design("mine:cautious").best_reports[0.5] == 0.33

@@ -6,7 +6,7 @@ import foresay
 from foresay.episodes.errors import InputError
 from foresay.episodes.jsonl import read_episodes
 from foresay.estimators.store import load_estimator
-from foresay.evaluation.appendix import print_baselines
+from foresay.evaluation.section import print_sections
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_the_probe_reads_the_odds_that_the_observation_shows(result):
 
 
 def test_the_table_report_and_json_hold_costs_layers_and_learning_curves(result, capsys):
-    print_baselines(result.evaluation, result.appendix)
+    print_sections(result.sections())
     assert "mice-forest" in capsys.readouterr().out
     figures = json.loads(json.dumps(result.to_json(), allow_nan=False))
     assert figures["milliseconds"]["stack"] > figures["milliseconds"]["logprob-mean"] > 0

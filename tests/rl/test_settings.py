@@ -24,7 +24,7 @@ def test_every_preset_loads_and_names_only_options_that_its_environment_has(name
         ({"sampling.top_p": 0.8}, "there is no setting sampling.top_p"),
         ({"train.tasks": 0}, "train.tasks = 0"),
         ({"train.learning_rate": float("nan")}, "finite"),
-        ({"reward.design": "bier"}, "'brier'"),
+        ({"reward.design": "bier"}, "Did you mean 'brier'?"),
         ({"control": "format"}, "'format-only'"),
         ({"sampling.temperature": 0}, "Raise it to train"),
         ({"model.name": "./no/such/folder"}, "can't load './no/such/folder'"),

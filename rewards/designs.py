@@ -1,0 +1,103 @@
+"""Reward designs: what a stated confidence earns, and how that reaches the weights.
+
+An exact design raises the number's expected reward, and touches no other token. A sampled one draws the
+number, adds its reward to the outcome, and gives the sum's advantage to every token of the reply.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import exp
+from pkgutil import resolve_name
+
+from ..episodes.errors import InputError, did_you_mean
+from .scoring import RULES, brier, log, spherical
+
+
+@dataclass(frozen=True)
+class Peers:
+    """What a reward may know of other steps."""
+
+    success: float = 0.5  # the share of this iteration's episodes that succeeded
+    confidence: float = 0.5  # the mean of this iteration's
+    of_successes: float = 0.5  # a running mean of the confidences in successful episodes
+    of_failures: float = 0.5
+
+
+Reward = Callable[[float, bool, Peers], float]  # of the confidence, the episode's outcome, and the peers
+
+
+@dataclass(frozen=True)
+class Design:
+    reward: Reward
+    exact: bool = False
+
+
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + exp(-x))
+
+
+def _spread(c: float) -> float:
+    return 4 * c * (1 - c)
+
+
+def _dispersion(c: float, peers: Peers) -> float:
+    return min(1.0, 4 * (c - peers.confidence) ** 2)
+
+
+def _decision(c: float, y: bool) -> float:
+    acts = _sigmoid(10 * (c - 0.5))
+    return acts * y + 0.5 * (1 - acts)
+
+
+def _ranking(c: float, y: bool, peers: Peers) -> float:
+    return _sigmoid((c - peers.of_failures if y else peers.of_successes - c) / 0.1)
+
+
+def _balanced(c: float, y: bool, peers: Peers) -> float:
+    return brier(c, y) * 0.5 / (peers.success if y else 1 - peers.success)
+
+
+def _margin(c: float, y: bool) -> float:
+    """With equal constants on both sides, which keeps it proper."""
+    return 0.5 * (1 - (1 - c) ** 2 if y else -(c**2))
+
+
+def _exact(rule: Callable[[float, bool], float]) -> Design:
+    return Design(lambda c, y, _: rule(c, y), exact=True)
+
+
+DESIGNS: dict[str, Design] = {
+    **{name: _exact(rule) for name, rule in RULES.items()},
+    # arXiv:2610.18614
+    "paper": Design(lambda c, y, _: brier(c, y) + 0.1 * _spread(c)),
+    "paper-no-bonus": Design(lambda c, y, _: brier(c, y)),
+    "paper-dispersion": Design(lambda c, y, peers: brier(c, y) + 0.1 * _dispersion(c, peers)),
+    "paper-log": Design(lambda c, y, _: log(c, y) + 0.1 * _spread(c)),
+    "paper-spherical": Design(lambda c, y, _: spherical(c, y) + 0.1 * _spread(c)),
+    "paper-l1": Design(lambda c, y, _: 1 - abs(c - y) + 0.1 * _spread(c)),
+    "paper-decision": Design(lambda c, y, _: _decision(c, y) + 0.1 * _spread(c)),
+    "paper-ranking": Design(lambda c, y, peers: _ranking(c, y, peers) + 0.1 * _spread(c)),
+    "paper-balanced": Design(lambda c, y, peers: _balanced(c, y, peers) + 0.1 * _spread(c)),
+    # arXiv:2507.16806 and arXiv:2601.07264
+    "rlcr": Design(lambda c, y, _: -((c - y) ** 2)),
+    "rlcr-third": Design(lambda c, y, _: -((c - y) ** 2) / 3),
+    "margin": Design(lambda c, y, _: _margin(c, y)),
+}
+
+
+def find_design(name: str) -> Design:
+    """One of ours, or `module:name`: a `Design`, or a function of confidence and success to train exactly."""
+    if name in DESIGNS:
+        return DESIGNS[name]
+    if ":" not in name:
+        raise InputError(f"There is no reward design {name!r}. {did_you_mean(name, DESIGNS)}")
+    try:
+        found = resolve_name(name)
+        design = found if isinstance(found, Design) else _exact(found)
+        float(design.reward(0.5, True, Peers()))
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Can't use {name!r} as a reward design: {error}. Name a function of (confidence, success) that "
+            "returns a number, as module:function."
+        ) from error
+    return design

@@ -1,0 +1,65 @@
+"""Where a run's experience comes from. By default it is played in an environment."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..envs.errors import EnvError
+from ..episodes.records import Episode, LostEpisode
+from ..policy.policy import Policy
+from .arena import Arena, Split
+from .credit import Row
+from .learner import Learner
+from .play import play_groups
+from .ranks import Ranks
+from .seeds import Seed, shuffled_tasks, training_tasks, warmup_tasks
+from .serving import prepare_tasks
+from .settings import Settings
+
+Episodes = list[Episode | LostEpisode]
+
+
+@dataclass(frozen=True)
+class Experience:
+    groups: list[Episodes]  # every process's
+    rows: list[Row]  # this process's
+
+
+class Course:
+    def __init__(self, settings: Settings, ranks: Ranks, arena: Arena) -> None:
+        self.settings, self.ranks, self.arena = settings, ranks, arena
+        self.train, self.test = self.split("train"), self.split(settings.test.split)
+        judged = self.test.task_ids[: settings.test.tasks]
+        if shared := [task_id for task_id in judged if task_id in self.train.task_ids]:
+            raise EnvError(f"Tasks such as {shared[0]!r} are in both train and {self.test.name}. Part them.")
+
+    def split(self, name: str) -> Split:
+        return self.arena.split(name)
+
+    def prepare(self) -> None:
+        settings, task_ids = self.settings, self.train.task_ids
+        shown = warmup_tasks(task_ids, settings.seed, settings.warmup.steps * settings.warmup.episodes)
+        played = shuffled_tasks(task_ids, settings.seed, 0, settings.train.iterations * settings.train.tasks)
+        prepare_tasks(self.arena, self.train, shown + played, self.ranks)
+        prepare_tasks(self.arena, self.test, self.test.task_ids[: settings.test.tasks], self.ranks)
+
+    def experience(self, learner: Learner, iteration: int) -> Experience:
+        settings, policy = self.settings, learner.policy
+        tasks = self.ranks.share(
+            training_tasks(self.train.task_ids, settings.seed, iteration, settings.train.tasks)
+        )
+        groups = list(
+            play_groups(
+                policy, self.arena, self.train, tasks, settings.train.attempts, settings.draws_numbers
+            )
+        )
+        everyone = self.ranks.gather([group.episodes for group in groups])
+        if not any(isinstance(episode, Episode) for group in everyone for episode in group):
+            raise EnvError(
+                f"Every episode of iteration {iteration + 1} was lost. The first: {everyone[0][0]}"
+            )
+        return Experience(everyone, learner.judge.rows(groups))
+
+    def examine(self, policy: Policy, tasks: list[tuple[str, Seed]]) -> Iterator[Episodes]:
+        """The episodes at each of these test tasks."""
+        for group in play_groups(policy, self.arena, self.test, tasks, self.settings.test.attempts):
+            yield group.episodes

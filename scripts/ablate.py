@@ -1,0 +1,30 @@
+"""`foresay ablate`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .evaluate import AsJson, show
+from .options import Assignments, Preset, comma_list, quieten_libraries
+
+
+def ablate(
+    source: Preset,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder for the runs. Run again, it continues.")
+    ],
+    designs: Annotated[str, typer.Option(metavar="A,B", help="See foresay designs.")],
+    seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each design, and of the control.")] = 3,
+    jobs: Annotated[int | None, typer.Option(help="Runs at once. By default, one a GPU.")] = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare reward designs with the untrained model and the control, over several seeds."""
+    from ..evaluation.section import print_sections
+    from ..rl.ablate import ablate
+    from ..rl.configure import parse_overrides
+
+    quieten_libraries()
+    result = ablate(source, out, comma_list(designs, str), seeds, parse_overrides(assignments), jobs=jobs)
+    show(result, lambda _: print_sections(result.sections()), as_json, wrote=out / "report.html")
