@@ -1,7 +1,7 @@
 """What our environments share: tasks by id, a step limit, and success kept apart from ending."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -103,7 +103,7 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
         return scene.text, float(scene.success), terminated, truncated, self._info(scene)
 
     @cached_property
-    def _known_tasks(self) -> frozenset[str]:
+    def _known_tasks(self) -> Container[str]:
         return frozenset(self.task_ids)
 
     def _info(self, scene: Scene) -> dict[str, Any]:

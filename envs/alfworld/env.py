@@ -14,7 +14,7 @@ from .selection import select_games
 
 if not all(map(find_spec, ("alfworld", "fast_downward"))):
     raise EnvError(
-        "ALFWorld's engine is not installed. Run `pip install 'foresay[alfworld]'` under Python 3.11 or "
+        "ALFWorld's engine is not installed. Run `pip install '.[alfworld]'` under Python 3.11 or "
         "3.12. Building it takes cmake and a C++ compiler."
     )
 

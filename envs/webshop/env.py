@@ -1,7 +1,7 @@
 """WebShop as a Gymnasium environment."""
 
 from collections.abc import Container
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +106,8 @@ class WebShopEnv(TaskEnv):
     def oracle(self) -> str | None:
         return None if self._visit.bought else next_action(self._visit, self._judge)
 
-    @property
-    def _known_tasks(self) -> Container[str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    @cached_property
+    def _known_tasks(self) -> Container[str]:
         return self._tasks  # too many for a set
 
     def _scene(self) -> Scene:

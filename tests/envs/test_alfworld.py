@@ -257,4 +257,4 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
     )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "EnvError" in printed
-    assert "pip install 'foresay[alfworld]'" in printed
+    assert "pip install '.[alfworld]'" in printed
