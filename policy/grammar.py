@@ -83,6 +83,18 @@ class Grammar:
             return range(0)
         return range(self._token_at(tokens, span[0]), self._token_at(tokens, span[1] - 1) + 1)
 
+    def closing_tokens(self, tokens: Sequence[int]) -> set[int]:
+        """The places in a reply of the tags that end its reasoning and its action."""
+        text = self._chat.decode(tokens)
+        spans = [
+            (start, start + len(tag) - 1) for tag in (END_THINK, END_ACTION) if (start := text.find(tag)) >= 0
+        ]
+        return {
+            place
+            for a, b in spans
+            for place in range(self._token_at(tokens, a), self._token_at(tokens, b) + 1)
+        }
+
     def _action(self, action: str) -> tuple[int, ...]:
         return self._encode(f"{ACTION}{action}{END_ACTION}{CONF}")
 

@@ -55,7 +55,7 @@ class Recorder:
             {"action": a.step.action, "stated": a.step.confidence} for a in answers
         ]
         takers = {
-            "logprobs": lambda: [_logprobs(answer.turn) for answer in answers],
+            "logprobs": lambda: [self._logprobs(answer.turn) for answer in answers],
             "hidden": lambda: [self._hidden(answer) for answer in answers],
             "lens": lambda: self._lens(answers),
             "agreement": lambda: self._agreement(requests, answers),
@@ -64,6 +64,20 @@ class Recorder:
             with self._timing(kind):
                 found = [so_far | taken for so_far, taken in zip(found, takers[kind](), strict=True)]
         return [Signals(**fields) for fields in found]
+
+    def _logprobs(self, turn: Turn) -> dict[str, Any]:
+        before = list(takewhile(lambda choice: choice.role != "number", turn.choices))
+        # A free reply with no action is all tags, and must not pass for one in which every token was forced.
+        choices = [choice for choice in before if choice.role != "tag"] or before
+        if not all(choice.options for choice in choices):
+            # Free text may end on a tag that the model wrote or on one written for it. Neither counts.
+            closing = self.policy.grammar.closing_tokens(turn.reply)
+            choices = [choice for choice in choices if choice.options or choice.index not in closing]
+        return {
+            "logprobs": tuple(choice.logprob for choice in choices),
+            "entropies": tuple(choice.entropy for choice in choices),
+            "in_action": tuple(choice.role == "action" for choice in choices),
+        }
 
     def _hidden(self, answer: Answer) -> dict[str, Any]:
         outputs = self._outputs(answer, [_before_number(answer.turn)])[0]
@@ -129,14 +143,3 @@ def _before_number(turn: Turn) -> int:
     """The place of the number in the reply. With none, the end of the action, since any later text may hint at one."""
     numbers = [choice.index for choice in turn.choices if choice.role == "number"]
     return min(numbers) if numbers else max((c.index for c in turn.choices if c.role == "action"), default=0)
-
-
-def _logprobs(turn: Turn) -> dict[str, Any]:
-    before = list(takewhile(lambda choice: choice.role != "number", turn.choices))
-    # A free reply with no action is all tags, and must not pass for one in which every token was forced.
-    choices = [choice for choice in before if choice.role != "tag"] or before
-    return {
-        "logprobs": tuple(choice.logprob for choice in choices),
-        "entropies": tuple(choice.entropy for choice in choices),
-        "in_action": tuple(choice.role == "action" for choice in choices),
-    }

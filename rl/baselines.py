@@ -1,7 +1,8 @@
 """Every estimator on one policy's episodes: fitted, chosen and judged on three different sets of tasks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -9,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ..episodes.atomic import atomically
 from ..episodes.errors import InputError
-from ..episodes.jsonl import read_episodes, write_episodes
-from ..episodes.records import Episode, LostEpisode
-from ..episodes.signals import KINDS, Signals, read_signals
-from ..estimators.base import Estimator, Labelled
-from ..estimators.bertscore import load_encoder, with_similarities
+from ..episodes.jsonl import write_episodes
+from ..estimators.base import Estimator
+from ..estimators.bertscore import load_encoder
 from ..estimators.probe import Probe
 from ..estimators.store import save_estimator
 from ..estimators.suite import fit_suite
@@ -23,22 +23,15 @@ from ..evaluation.evaluate import evaluate
 from ..evaluation.metrics import auroc
 from ..evaluation.result import Evaluation, as_json
 from ..evaluation.section import Section
-from ..policy.recorder import Recorder
-from .arena import Arena
 from .configure import Overrides, load_settings
-from .play import games_for, play
-from .progress import progress
-from .ranks import Ranks
-from .replay import count_replayable, replay_file
-from .rollout import record, refuse_existing, signals_of
+from .recorded import Recorded, record_split
+from .rollout import refuse_existing
 from .run_folder import RunFolder
 from .scorer import score_kinds
-from .seeds import judged_tasks
-from .serving import load_policy, prepare_tasks
 from .source import Source, open_source
 
 _FITTING_SHARE = 0.7  # of the validation tasks that are played; the rest choose
-_CURVES = ("probe", "mice-logistic", "mice-forest", "logprob-platt", "stack")
+_CURVES = ("probe", "mice-logistic", "mice-forest", "logprob-platt")
 
 
 @dataclass(frozen=True)
@@ -53,25 +46,6 @@ class Baselines:
 
     def sections(self) -> list[Section]:
         return [estimator_table(self.evaluation, self.fitting)]
-
-
-@dataclass(frozen=True)
-class _Recorded:
-    """Episodes with their steps' signals, and what each kind of signal cost."""
-
-    episodes: list[Episode | LostEpisode]
-    signals: dict[tuple[str, int], list[Signals]]
-    seconds: dict[str, float]
-
-    @property
-    def task_ids(self) -> list[str]:
-        return list(dict.fromkeys(task_id for task_id, _ in self.signals))
-
-    def of(self, task_ids: Sequence[str]) -> Labelled:
-        wanted = set(task_ids)
-        played = [e for e in self.episodes if isinstance(e, Episode) and e.task_id in wanted]
-        steps = [step for episode in played for step in self.signals[episode.task_id, episode.attempt]]
-        return steps, np.array([episode.success for episode in played for _ in episode.steps], dtype=bool)
 
 
 def baselines(
@@ -103,104 +77,56 @@ def baselines(
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".signals-", dir=out.parent) as scratch:
-        seen = _record(source, "validation", settings.tasks, settings.attempts, Path(scratch))
+        seen = record_split(source, "validation", settings.tasks, settings.attempts, Path(scratch))
         test = target.settings.test
-        judged = _record(target, "test", test.tasks, test.attempts, Path(scratch), tested)
-        # Interleaved, since a split's tasks often come sorted by kind.
-        tasks = np.random.default_rng(source.settings.seed).permutation(seen.task_ids).tolist()
+        judged = record_split(target, "test", test.tasks, test.attempts, Path(scratch), tested)
+        # Shuffled, since a split's tasks often come sorted by kind.
+        tasks = np.random.default_rng(source.settings.seed).permutation(np.unique(seen.task_ids)).tolist()
         cut = round(_FITTING_SHARE * len(tasks))
-        fitting, choosing = tasks[:cut], seen.of(tasks[cut:])
-        estimators = fit_suite(seen.of(fitting), choosing, settings.encoder, settings.trees)
-        steps, success = judged.of(judged.task_ids)
 
-        scores, costs = {}, {}
-        provenance = next(e.provenance for e in seen.episodes if isinstance(e, Episode))
+        @cache
+        def fitted_on(count: int) -> list[Estimator]:
+            return fit_suite(seen.of(tasks[:count]), seen.of(tasks[cut:]), settings.encoder, settings.trees)
+
+        estimators = [
+            replace(each, provenance=seen.provenance, tasks=tuple(tasks)) for each in fitted_on(cut)
+        ]
+        scores, costs = _score(estimators, judged)
+        counts = sorted({cut // part for part in (8, 4, 2, 1)}) if learning_curves else []
+        suites = {count: fitted_on(count) for count in counts if len(set(seen.of(tasks[:count])[1])) == 2}
+        curves = _learning_curves(suites, judged)
+
+    with atomically(folder) as draft:
         for estimator in estimators:
-            began = perf_counter()
-            scores[estimator.name] = estimator.scores(steps)
-            seconds = perf_counter() - began + sum(judged.seconds[kind] for kind in estimator.needs)
-            costs[estimator.name] = 1000 * seconds / len(steps)
-            save_estimator(
-                replace(estimator, provenance=provenance, tasks=tuple(tasks)),
-                folder / f"{estimator.name}.safetensors",
-            )
-        write_episodes(out, _scored(judged.episodes, scores, estimators))
-
-        curves: dict[str, list[tuple[int, float]]] = {}
-        for size in sorted({len(fitting) // part for part in (8, 4, 2, 1)}) if learning_curves else ():
-            part = seen.of(fitting[:size])
-            if len(set(np.asarray(part[1]).tolist())) == 2:
-                for each in (
-                    estimators if size == cut else fit_suite(part, choosing, settings.encoder, settings.trees)
-                ):
-                    if each.name in _CURVES:
-                        curves.setdefault(each.name, []).append((size, _auroc(each, steps, success)))
-
+            save_estimator(estimator, draft / f"{estimator.name}.safetensors")
+    write_episodes(out, judged.scored(scores, score_kinds(estimators)))
     probe = next(estimator for estimator in estimators if isinstance(estimator, Probe))
-    found = Fitting(
-        costs, 1000 * judged.seconds["play"] / len(steps), probe.layer, probe.auroc_by_layer, curves
-    )
-    evaluation = evaluate(out, report=report, sections=lambda result: [estimator_table(result, found)])
-    return Baselines(evaluation, found, report, folder)
+    playing = 1000 * judged.seconds["play"] / len(judged.steps)
+    fitting = Fitting(costs, playing, probe.layer, probe.auroc_by_layer, curves)
+    evaluation = evaluate(out, report=report, sections=lambda result: [estimator_table(result, fitting)])
+    return Baselines(evaluation, fitting, report, folder)
 
 
-def _record(
-    source: Source, name: str, tasks: int, attempts: int, scratch: Path, played: Path | None = None
-) -> _Recorded:
-    """Play a split with every signal on, or replay the episodes that were `played` on it already."""
-    settings, path, ranks = source.settings, scratch / f"{name}.jsonl", Ranks()
-    with Arena(settings.env, settings.compute) as arena:
-        split = arena.split(name)
-        policy = load_policy(settings, split, ranks, prompt=source.prompt)
-        depth = len(policy.network.layers)
-        layers = np.unique(
-            np.linspace(0, depth - 1, settings.baselines.layers + 1)[1:].round().astype(int)
-        ).tolist()
-        recorder = Recorder(policy, KINDS, layers)
-        if played and played.is_file():
-            total = count_replayable(played, policy.provenance())
-            results = replay_file(recorder, arena, split, played, settings.seed)
-        else:
-            chosen = judged_tasks(split.task_ids, settings.seed, tasks)
-            prepare_tasks(arena, split, [task_id for task_id, _ in chosen], ranks)
-            total = len(chosen) * attempts
-            results = play(recorder, arena, split, games_for(split, chosen, attempts), attempts)
+def _score(
+    estimators: Sequence[Estimator], judged: Recorded
+) -> tuple[dict[str, list[float | None]], dict[str, float]]:
+    """Each estimator's scores, and its milliseconds a step."""
+    scores, costs = {}, {}
+    for estimator in estimators:
         began = perf_counter()
-        record(progress(results, name, total), path, {}, with_signals=True)
-        seconds = {kind: float(recorder.seconds[kind]) for kind in KINDS}
-        seconds["play"] = perf_counter() - began - sum(seconds.values())
-
-    signals, began = read_signals(signals_of(path)), perf_counter()
-    if not signals:
-        raise InputError(
-            f"Every episode of the {name} split was lost. The first: {next(read_episodes(path))}"
-        )
-    encoded = iter(
-        with_similarities(
-            [step for steps in signals.values() for step in steps if step], settings.baselines.encoder
-        )
-    )
-    seconds["lens"] += perf_counter() - began
-    return _Recorded(
-        list(read_episodes(path)),
-        {key: [next(encoded) for _ in steps] for key, steps in signals.items()},
-        seconds,
-    )
+        scores[estimator.name] = estimator.scores(judged.steps)
+        seconds = perf_counter() - began + sum(judged.seconds[kind] for kind in estimator.needs)
+        costs[estimator.name] = 1000 * seconds / len(judged.steps)
+    return scores, costs
 
 
-def _scored(
-    episodes: Sequence[Episode | LostEpisode],
-    scores: dict[str, list[float | None]],
-    estimators: Sequence[Estimator],
-) -> Iterator[Episode | LostEpisode]:
-    rows = (dict(zip(scores, values, strict=True)) for values in zip(*scores.values(), strict=True))
-    for episode in episodes:
-        if isinstance(episode, Episode):
-            steps = tuple(replace(step, scores=next(rows)) for step in episode.steps)
-            episode = replace(episode, steps=steps, score_kinds=score_kinds(estimators))
-        yield episode
-
-
-def _auroc(estimator: Estimator, steps: Sequence[Signals], success: Any) -> float:
-    values = estimator.decision_function(steps)
-    return auroc(values[~np.isnan(values)], success[~np.isnan(values)])
+def _learning_curves(
+    suites: Mapping[int, Sequence[Estimator]], judged: Recorded
+) -> dict[str, list[tuple[int, float]]]:
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for count, suite in suites.items():
+        for estimator in (each for each in suite if each.name in _CURVES):
+            score = auroc(estimator.decision_function(judged.steps), judged.success)
+            if not np.isnan(score):  # the test episodes all ended alike
+                curves.setdefault(estimator.name, []).append((count, score))
+    return curves

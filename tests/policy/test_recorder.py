@@ -67,3 +67,19 @@ def test_free_replies_with_no_action_still_have_signals():
     for answer in answers_of(Recorder(tiny.policy(constrained=False, reply_tokens=3), KINDS)):
         assert (answer.signals.lens, answer.signals.hidden.shape) == (("", "", ""), (1, 32))
         assert sum(answer.signals.logprobs) < -5
+
+
+def test_a_replayed_reply_has_the_same_logprobs_even_if_the_model_broke_off_its_text():
+    policy = tiny.policy(reasoning_tokens=20, reply_tokens=20)
+    policy.base.get_output_embeddings().weight.data[policy.chat.end_token] *= 8
+    recorder = Recorder(policy, ["logprobs"])
+    answers = [answer for [answer] in tiny.converse(recorder, [["Room."]] * 12, admissible=None)]
+    assert any(len(answer.signals.logprobs) < 20 for answer in answers)
+    for answer in answers:
+        [(_, again)] = recorder.answer(
+            [Request(Context(), "Room.", None, 9, np.random.default_rng(), answer.turn.reply)]
+        )
+        assert (again.step, again.signals.logprobs) == (
+            answer.step,
+            pytest.approx(answer.signals.logprobs, abs=1e-4),
+        )
