@@ -51,7 +51,8 @@ def verdict(run: Run, score: str) -> Verdict:
         if not beyond_depth:
             sentences.append("Over all steps, though, it is not shown to rank better than the step number.")
     elif beyond_depth or early or late:
-        sentences = ["There is no sign that it knows which tasks are hard."]
+        sentences = ["It ranks steps better than the step number does."] * beyond_depth
+        sentences.append("There is no sign that it knows which tasks are hard.")
     elif beats_chance("all", "auroc"):
         sentences = ["It may know only depth: it beats chance, but not the step number."]
     elif Estimate.of(windows["all"]["auroc"]).below(0.5):
