@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from foresay.estimators.bertscore import load_encoder, with_similarities
-from foresay.policy.loading import load_model
+from foresay.policy.loading import load_model, precision
 from foresay.policy.recorder import Recorder
 from foresay.rl.arena import Arena
 from foresay.rl.play import play_groups
@@ -48,7 +48,8 @@ def main(run: str, tasks: int = 8, attempts: int = 4, repeats: int = 5) -> None:
     fast = perf_counter() - began + with_lens - bare
 
     reference, began = load_model(settings.model, ranks.device), perf_counter()
-    lenses = [plain_lens(reference, policy, turn) for attempt in played for turn in attempt.turns]
+    with precision(reference):
+        lenses = [plain_lens(reference, policy, turn) for attempt in played for turn in attempt.turns]
     plain = [
         [plain_bertscore(text, s.action, encoder) for text in lens]
         for lens, s in zip(lenses, ours, strict=True)
