@@ -48,10 +48,9 @@ def credit(
         success = attempt.episode.success
         for turn in attempt.turns:
             task, step = success - next(values) if values else against_group, next(for_step)
+            earned = {"reasoning": task, "action": task, "tag": step}
             if settings.draws_numbers:
-                earned = dict.fromkeys(("reasoning", "action", "tag", "number"), task + step)
-            else:
-                earned = {"reasoning": task, "action": task, "tag": step}
+                earned = dict.fromkeys([*earned, "number"], task + step)
             rows.append(make_row(turn, earned, success, design, peers, settings))
     return [row for row in rows if row.turn.choices]
 
