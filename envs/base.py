@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from string import ascii_lowercase
 from typing import Any
@@ -12,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.error import ResetNeeded
 
-from .errors import EnvError
+from .errors import EnvError, nearest
 
 SPLITS = ("train", "validation", "test")
 
@@ -84,10 +83,8 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
         if task_id is None:
             task_id = self.task_ids[int(self.np_random.integers(len(self.task_ids)))]
         elif task_id not in self._known_tasks:
-            nearest = get_close_matches(str(task_id), self.task_ids[:10_000], n=1, cutoff=0)
-            raise EnvError(
-                f"This split has no task {task_id!r}. The nearest in `task_ids` is {nearest[0]!r}."
-            )
+            meant = nearest(str(task_id), self.task_ids[:10_000])
+            raise EnvError(f"This split has no task {task_id!r}. The nearest in `task_ids` is {meant!r}.")
         self.task_id = task_id
         scene = self.begin(task_id)
         self._steps_left = self.max_steps

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
@@ -12,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from .base import TaskEnv
 from .custom import CustomEnv
-from .errors import EnvError
+from .errors import EnvError, nearest
 
 BUILT_IN = {
     "textworld": "foresay/TextWorld-v0",
@@ -42,8 +41,8 @@ class EnvRecipe:
         if callable(members.get(member)):
             return cls(EnvSpec(member, entry_point=name), options)
         if member not in gymnasium.registry:
-            nearest = _nearest(member, [*members, *BUILT_IN, *gymnasium.registry])
-            raise EnvError(f"env.name: there is no environment {member!r}. {nearest}")
+            meant = nearest(member, [*members, *BUILT_IN, *gymnasium.registry])
+            raise EnvError(f"env.name: there is no environment {member!r}. The nearest is {meant!r}.")
         return cls(gymnasium.registry[member], options)
 
     @property
@@ -61,8 +60,8 @@ class EnvRecipe:
         arguments = {k: v for k, v in given.items() if k in parameters or k not in ("split", "max_steps")}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for option in arguments.keys() - parameters.keys():
-                nearest = _nearest(option, [*parameters, "name", "max_steps"])
-                raise EnvError(f"env.{option}: {self.spec.id} has no such option. {nearest}")
+                meant = nearest(option, [*parameters, "name", "max_steps"])
+                raise EnvError(f"env.{option}: {self.spec.id} has no such option. The nearest is {meant!r}.")
         return arguments
 
     def make(self, split: str) -> TaskEnv:
@@ -76,7 +75,3 @@ class EnvRecipe:
         return CustomEnv(
             env, self.spec.id, split, "split" in arguments, self.options.get("max_steps", own_limit)
         )
-
-
-def _nearest(name: str, known: list[str]) -> str:
-    return f"The nearest is {get_close_matches(name, known, n=1, cutoff=0)[0]!r}."

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import textworld
-from filelock import FileLock
 from textworld.generator import QuestGenerationError, compile_game, make_game
 
 from ..base import SPLITS
 from ..cache import cache_folder
 from ..errors import EnvError
+from ..once import made_once
 from ..splits import split_of
 
 _TRIES = 50  # a small world sometimes holds no quest of the length asked for
@@ -34,19 +33,15 @@ class Recipe:
         """The compiled game, made on first use."""
         folder = cache_folder(f"textworld-{textworld.__version__}")
         story = folder / f"{self.name}.z8"
-        if not story.exists():
-            with FileLock(story.with_suffix(".lock")):
-                if not story.exists():
-                    self._compile(story)
-        return story
 
-    def _compile(self, story: Path) -> None:
-        game, options = self._design()
-        with TemporaryDirectory(dir=story.parent) as scratch:
-            options.path = str(Path(scratch) / story.name)
-            draft = Path(compile_game(game, options))
+        def compile_at(draft: Path) -> None:
+            game, options = self._design()
+            options.path = str(draft)
+            compile_game(game, options)
+            # Ahead of the story, whose arrival marks the game as whole.
             draft.with_suffix(".json").replace(story.with_suffix(".json"))
-            draft.replace(story)  # last, since it marks the game as whole
+
+        return made_once(story, compile_at)
 
     def _design(self) -> tuple[textworld.Game, textworld.GameOptions]:
         for seed in np.random.SeedSequence(self.seed).generate_state(_TRIES):
