@@ -68,8 +68,9 @@ def ablate(
         check_settings(load_settings(base, arms[arm]), processes=1)
 
     gpus = _visible_gpus()
-    _run_all({start.path: untrained}, jobs or len(gpus) or 1, gpus)
-    _run_all(runs, jobs or len(gpus) or 1, gpus)
+    jobs = jobs or len(gpus) or 1
+    _run_all({start.path: untrained}, jobs, gpus)
+    _run_all(runs, jobs, gpus)
     result = compare_arms({"untrained": [start.path], **folders})
     write_json(out / "results.json", result.to_json())
     first_seeds = [each[0] for each in folders.values()]

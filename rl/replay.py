@@ -45,11 +45,11 @@ class ReplayedGame(Game):
 
 def count_replayable(path: Path, provenance: Provenance) -> int:
     """How many records the file has. It is refused unless this very policy played them."""
-    count = 0
+    count, ours = 0, identity(provenance)
     for count, episode in enumerate(read_episodes(path), start=1):
         if not isinstance(episode, Episode):
             continue
-        theirs, ours = identity(episode.provenance), identity(provenance)
+        theirs = identity(episode.provenance)
         if differing := [part for part in ours if theirs[part] != ours[part]]:
             raise InputError(
                 f"{path}: episode {count} was played with the {differing[0]} {theirs[differing[0]]!r}, and this is "

@@ -16,8 +16,10 @@ from ..policy.recorder import Recorder
 
 class Scorer:
     def __init__(self, policy: Answerer, estimators: Sequence[Estimator]) -> None:
-        for estimator in estimators:
-            estimator.check(policy.provenance())
+        if estimators:
+            provenance = policy.provenance()  # once, since it hashes the adapter
+            for estimator in estimators:
+                estimator.check(provenance)
         self._policy, self._estimators = policy, estimators
         self.kinds = score_kinds(estimators)
 

@@ -1,4 +1,4 @@
-"""From settings to a policy, and from a policy to episodes on a split."""
+"""Getting ready to play: the policy that the settings describe, and the games of its tasks."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -28,6 +28,7 @@ def open_source(source: str | Path | Settings, overrides: Overrides | None = Non
         (RunFolder(f) for f in adapter.parents[:2] if RunFolder(f).settings_file.is_file()), RunFolder(path)
     )
     trained = run.settings()
+    old = trained.flat()
     if not adapter.is_dir():
         raise InputError(
             f"{source} has not finished training. Continue it with --resume, or name one of its checkpoints."
@@ -35,7 +36,7 @@ def open_source(source: str | Path | Settings, overrides: Overrides | None = Non
     if "env.name" in (overrides or {}):  # the old environment's options mean nothing to the new
         trained = trained.model_copy(update={"env": type(trained.env)()})
     settings = load_settings(trained, {"model.adapter": str(adapter), **(overrides or {})})
-    old, new = run.settings().flat(), settings.flat()
+    new = settings.flat()
     return Source(
         settings, read_card(adapter).prompt if all(old[k] == new[k] for k in _IN_THE_PROMPT) else None
     )
