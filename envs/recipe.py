@@ -17,6 +17,9 @@ BUILT_IN = {
     "textworld": "foresay/TextWorld-v0",
     "alfworld": "foresay/ALFWorld-v0",
     "webshop": "foresay/WebShop-v0",
+    "search": "foresay/Search-v0",
+    "maths": "foresay/Maths-v0",
+    "tools": "foresay/Tools-v0",
 }
 _DEFAULT_STEPS = 30
 

@@ -16,6 +16,10 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "fit_gate": "evaluation.gate_fit",
     "fetch_data": "envs.data",
+    "grade_calls": "calls.grading",
+    "overconfidence": "rl.overconfidence",
+    "rerank_calls": "rl.rerank",
+    "self_train": "rl.self_train",
     "rollout": "rl.rollout",
     "train": "rl.train",
 }

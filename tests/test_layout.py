@@ -10,12 +10,13 @@ import pytest
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
     "episodes": set(),
-    "envs": set(),
+    "calls": set(),
+    "envs": {"calls"},
     "rewards": {"episodes"},
     "policy": {"episodes"},
     "evaluation": {"episodes"},
-    "estimators": {"episodes", "evaluation"},
-    "rl": {"episodes", "envs", "rewards", "policy", "evaluation", "estimators"},
+    "estimators": {"episodes", "calls", "evaluation"},
+    "rl": {"episodes", "calls", "envs", "rewards", "policy", "evaluation", "estimators"},
 }
 
 
