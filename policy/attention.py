@@ -20,6 +20,7 @@ from .tree import Branch
 
 IMPLEMENTATION = "foresay"
 _KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not so aligned
+_CPU_SCORES = 2**20  # attention scores that stay in a core's cache
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Block:
     keys: Tensor  # [rows, length]: slots, in order of position
     aligned: bool = False  # query i stands at position i, so plain causal attention needs no mask
     masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window; every layer uses the same
+    lookup: Tensor | None = None  # likewise: where each head's keys and values lie among the entries
 
 
 @dataclass
@@ -115,8 +117,12 @@ def _attend_block(
     """query: [tokens, heads, size]; entries: [slots, 2, key heads, size]. Gives [rows x width, heads, size]."""
     (rows, width), (_, heads, size) = block.queries.shape, query.shape
     queries = query.index_select(0, block.queries.flatten()).view(rows, width, heads, size).transpose(1, 2)
-    looked_up = entries.index_select(0, block.keys.flatten()).unflatten(0, block.keys.shape)
-    keys, values = (half.transpose(1, 2) for half in looked_up.unbind(2))
+    if block.lookup is None:
+        parts = torch.arange(2 * entries.shape[2], device=entries.device).view(2, 1, -1, 1)
+        block.lookup = block.keys[:, None] * parts.numel() + parts  # [2, rows, key heads, length]
+    keys, values = (
+        entries.flatten(0, 2).index_select(0, block.lookup.flatten()).unflatten(0, block.lookup.shape)
+    )
     if block.aligned and (window is None or window >= width):
         output = scaled_dot_product_attention(
             queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True
@@ -127,8 +133,17 @@ def _attend_block(
         if window not in block.masks:
             block.masks[window] = _mask(block, positions, window, query.dtype).repeat(1, 1, sharing, 1)
         folded = queries.reshape(rows, -1, sharing * width, size)
-        output = scaled_dot_product_attention(folded, keys, values, block.masks[window], scale=scaling)
+        output = _masked_attention(folded, keys, values, block.masks[window], scaling or size**-0.5)
     return output.reshape(rows, heads, width, size).transpose(1, 2).reshape(-1, heads, size)
+
+
+def _masked_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """On a CPU, torch's fused kernel is no faster in bfloat16 than in float32. Plain products are, forward."""
+    rows = _CPU_SCORES // (queries.shape[1] * mask[0].numel())
+    if queries.requires_grad or not (rows and queries.is_cpu and queries.dtype == torch.bfloat16):
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    pieces = zip(*(tensor.split(rows) for tensor in (queries * scale, keys, values, mask)), strict=True)
+    return torch.cat([(q @ k.mT).add_(hidden).softmax(-1) @ v for q, k, v, hidden in pieces])
 
 
 def _mask(block: Block, positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
