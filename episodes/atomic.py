@@ -1,10 +1,14 @@
 """Writing that either completes or leaves what was there."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+# As text, since libraries written in Rust keep nothing else of the error.
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 
 
 @contextmanager
@@ -13,14 +17,19 @@ def atomically(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     drafts = path.with_name(f".{path.name}.{os.getpid()}.partial")
     shutil.rmtree(drafts, ignore_errors=True)
-    drafts.mkdir()
     try:
+        drafts.mkdir()
         draft = drafts / path.name
         yield draft
         for written in drafts.rglob("*"):
             _flush(written)
         draft.replace(path)
         _flush(path.parent)
+    except Exception as error:
+        if cause := next((cause for cause in _NO_ROOM if cause in str(error)), None):
+            advice = "What was saved before is whole. Make room, and run the command again."
+            raise OSError(f"Can't write {path}: {cause}. {advice}") from error
+        raise
     finally:
         shutil.rmtree(drafts, ignore_errors=True)
 

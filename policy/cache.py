@@ -25,6 +25,7 @@ class Cache:
     def __init__(self) -> None:
         self.capacity = 1
         self.epoch = 0  # changes whenever the stores move
+        self.stays_for_updates = True  # until one runs out of memory
         self._stores: dict[Hashable, Tensor] = {}
         self._free = NO_SLOTS
         self._memories: WeakSet[Memory] = WeakSet()
@@ -51,6 +52,11 @@ class Cache:
         self.forget()
         self._stores.clear()
         self.epoch += 1
+
+    def shrink(self) -> None:
+        """Clear, and make the next stores only as large as they have to be."""
+        self.clear()
+        self.capacity, self._free, self._handed_out = 1, NO_SLOTS, []
 
     def allocate(self, count: int) -> np.ndarray:
         if count > len(self._free):

@@ -1,4 +1,4 @@
-"""Loading a chat model and putting a LoRA adapter on it."""
+"""Loading a chat model to train, with a LoRA adapter on it or whole."""
 
 import re
 from hashlib import sha256
@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..episodes.errors import InputError, did_you_mean
 from .settings import ModelSettings
+
+Model = PeftModel | PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PRESET_MODELS = (
@@ -34,7 +36,9 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         ) from error
     if not tokenizer.chat_template:
         raise InputError(f"model.name: {settings.name!r} has no chat template. Use its instruct version.")
-    if settings.adapter and not (Path(settings.adapter) / ADAPTER_WEIGHTS).is_file():
+    if settings.adapter and not (
+        is_whole(settings.adapter) or Path(settings.adapter, ADAPTER_WEIGHTS).is_file()
+    ):
         raise InputError(f"model.adapter: {settings.adapter} has no {ADAPTER_WEIGHTS}. Name a LoRA folder.")
     return tokenizer
 
@@ -49,11 +53,30 @@ def choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def load_model(settings: ModelSettings, device: torch.device, seed: int = 0) -> PeftModel:
-    base = AutoModelForCausalLM.from_pretrained(
-        settings.name, dtype=choose_dtype(settings, device), device_map=device
+def is_whole(folder: str | None) -> bool:
+    """Whether a trained agent's folder holds a whole model, as full fine-tuning leaves, and not an adapter."""
+    return (
+        bool(folder) and Path(folder, "config.json").is_file() and not Path(folder, ADAPTER_WEIGHTS).exists()
     )
-    return adapt(base, settings, seed)
+
+
+def load_model(settings: ModelSettings, device: torch.device, seed: int = 0) -> Model:
+    whole = is_whole(settings.adapter)
+    base = AutoModelForCausalLM.from_pretrained(
+        str(settings.adapter) if whole else settings.name,
+        dtype=choose_dtype(settings, device),
+        device_map=device,
+    )
+    if whole:
+        base.name_or_path = settings.name  # gates and estimators know it by that name and its digest
+        return base
+    if settings.tuning == "lora":
+        return adapt(base, settings, seed)
+    return (adapt(base, settings).merge_and_unload() if settings.adapter else base).requires_grad_()
+
+
+def base_of(model: Model) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def adapt(base: PreTrainedModel, settings: ModelSettings, seed: int = 0) -> PeftModel:
@@ -110,12 +133,15 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def adapter_digest(model: PeftModel) -> str | None:
-    """A short name for the adapter's weights, or None while the adapter changes nothing."""
-    weights = trainable(model)
-    if not any(weight.any() for name, weight in weights.items() if "lora_A" not in name):
+def adapter_digest(model: Model) -> str | None:
+    """A short name for the trained weights, or None while an adapter changes nothing."""
+    weights = {name: weight.detach() for name, weight in trainable(model).items()}
+    if not isinstance(model, PeftModel):
+        # Too many to hash at each iteration. Sums of their bits are the same on any device.
+        weights = {name: weight.bfloat16().view(torch.int16).sum(-1) for name, weight in weights.items()}
+    elif not any(weight.any() for name, weight in weights.items() if "lora_A" not in name):
         return None
     digest = sha256()
     for name in sorted(weights):
-        digest.update(weights[name].detach().float().cpu().numpy().tobytes())
+        digest.update(weights[name].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:12]

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from .cache import Cache, Memory
-from .loading import decoder_layers, precision
+from .loading import Model, base_of, decoder_layers, precision
 from .tree import Branch, grow_tree, in_batches
 
 Sequences = Sequence[np.ndarray]
@@ -24,12 +23,13 @@ Memories = Sequence[Memory | None]
 class Network(ABC):
     """A `state` is whatever `head` turns into the logits of the next token."""
 
-    def __init__(self, model: PeftModel, batch_tokens: int) -> None:
-        self.base: Any = model.get_base_model()
+    def __init__(self, model: Model, batch_tokens: int) -> None:
+        self.base: Any = base_of(model)
         self.layers = decoder_layers(self.base)[1]
         self.device: torch.device = self.base.device
         self.batch_tokens = batch_tokens
         self.cache = Cache()
+        self.checkpointing = False
         self.tapped: tuple[int, ...] = ()  # the layers whose outputs `tapped_outputs` gives
         self.frozen = 0  # how many layers from the bottom an update can take from the rollout's memory
 
@@ -72,6 +72,7 @@ class Network(ABC):
                 return checkpoint(forward, *arguments, use_reentrant=False, **options)
             return forward(*arguments, **options)
 
+        self.checkpointing = True
         for layer in self.layers:
             layer.forward = partial(run, layer.forward)
 

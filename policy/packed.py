@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
 from torch import Tensor
 
 from .attention import IMPLEMENTATION, Packing, pack
 from .cache import Memory
 from .graphs import CudaRecorder, DecodeGraphs
-from .loading import precision, trainable
+from .loading import Model, precision, trainable
 from .network import Memories, Network, Sequences
 from .tree import Branch, grow_tree, in_batches
 
@@ -33,7 +32,7 @@ def is_packable(base: Any) -> bool:
 
 
 class PackedNetwork(Network):
-    def __init__(self, model: PeftModel, batch_tokens: int, cuda_graphs: bool) -> None:
+    def __init__(self, model: Model, batch_tokens: int, cuda_graphs: bool) -> None:
         super().__init__(model, batch_tokens)
         self.base.set_attn_implementation(IMPLEMENTATION)
         adapted = [len(trainable(layer)) for layer in self.layers]

@@ -1,7 +1,8 @@
 """Where a run's experience comes from. By default it is played in an environment."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ..envs.errors import EnvError
 from ..episodes.records import Episode, LostEpisode
@@ -9,6 +10,7 @@ from ..policy.policy import Policy
 from .arena import Arena, Split
 from .credit import Row
 from .learner import Learner
+from .memory import Result, economise_rollout, within_memory
 from .play import play_groups
 from .ranks import Ranks
 from .seeds import Seed, shuffled_tasks, training_tasks, warmup_tasks
@@ -47,17 +49,19 @@ class Course:
         tasks = self.ranks.share(
             training_tasks(self.train.task_ids, settings.seed, iteration, settings.train.tasks)
         )
-        groups = list(
-            play_groups(
-                policy, self.arena, self.train, tasks, settings.train.attempts, settings.draws_numbers
-            )
-        )
+        played = policy, self.arena, self.train, tasks, settings.train.attempts, settings.draws_numbers
+        groups = self.apart(policy, lambda: list(play_groups(*played)))
         everyone = self.ranks.gather([group.episodes for group in groups])
         if not any(isinstance(episode, Episode) for group in everyone for episode in group):
             raise EnvError(
                 f"Every episode of iteration {iteration + 1} was lost. The first: {everyone[0][0]}"
             )
         return Experience(everyone, learner.judge.rows(groups))
+
+    def apart(self, policy: Policy, play: Callable[[], Result]) -> Result:
+        """Play within the card's memory, then meet the other processes."""
+        economise = partial(economise_rollout, policy.network, self.arena)
+        return self.ranks.apart(partial(within_memory, play, economise))
 
     def examine(self, policy: Policy, tasks: list[tuple[str, Seed]]) -> Iterator[Episodes]:
         """The episodes at each of these test tasks."""

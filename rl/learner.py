@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from math import isfinite
 from typing import Any
 
 import torch
@@ -11,9 +14,12 @@ from torch import Tensor
 from ..policy.loading import trainable
 from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
+from ..policy.tree import grow_tree
 from .credit import Row
 from .judge import Judge
 from .losses import clipped_loss, kl_loss, number_loss
+from .memory import economise_update, within_memory
+from .optimizer import ShardedAdam
 from .ranks import Ranks
 from .settings import Settings
 
@@ -22,9 +28,9 @@ class Learner:
     """The weights that the policy has when this is made are the reference for the KL penalty."""
 
     def __init__(self, policy: Policy, settings: Settings, ranks: Ranks) -> None:
-        self.policy, self.settings, self._ranks = policy, settings, ranks
+        self.policy, self.settings, self.ranks = policy, settings, ranks
         self.weights = trainable(policy.model)
-        self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=0.0, fused=True)
+        self.optimizer = ShardedAdam(self.weights, ranks)
         self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
         self.judge = Judge(policy.network, settings, ranks)
         if settings.compute.gradient_checkpointing:
@@ -34,14 +40,15 @@ class Learner:
         """Update on this process's rows and, through their gradients, the others'. `episodes` counts them all."""
         train = self.settings.train
         rate = train.learning_rate * (1 - 0.9 * min(iteration / (train.decay_iterations or float("inf")), 1))
-        self.optimizer.param_groups[0]["lr"] = rate
+        rows = self._evened_out(rows) if self.ranks.count > 1 else rows
 
         tally: Counter[str] = Counter()
         norms = []
-        for _ in range(train.epochs):
-            tally.update(self.accumulate(rows, episodes))
-            norms.append(self._step(iteration))
-        tally = self._ranks.total(tally)
+        for epoch in range(train.epochs):
+            work = partial(self.accumulate, rows, episodes), partial(economise_update, self.policy.network)
+            tally.update(self.ranks.apart(partial(within_memory, *work), may_stop=epoch == 0))
+            norms.append(self._step(rate, iteration))
+        tally = self.ranks.total(tally)
 
         def per(name: str, count: str) -> float | None:
             return tally[name] / tally[count] if tally[count] else None
@@ -61,14 +68,31 @@ class Learner:
 
         Every term is divided by the update's number of episodes, however the rows are batched or shared out.
         """
-        for weight in self.weights.values():
-            weight.grad = torch.zeros_like(weight)
+        if not self.policy.network.cache.stays_for_updates:
+            self.policy.network.cache.clear()
+        self.optimizer.zero_gradients()
         tally: Counter[str] = Counter()
-        for batch in self.policy.network.batches([read_tokens(row.turn) for row in rows]):
-            loss, counts = self._loss([rows[index] for index in batch])
+        for batch in self._batches(rows):
+            loss, counts = self._loss(batch)
             (loss / episodes).backward()
             tally.update({"loss": loss.item() / episodes, **counts})
         return tally
+
+    def _batches(self, rows: Sequence[Row]) -> list[list[Row]]:
+        batches = self.policy.network.batches([read_tokens(row.turn) for row in rows])
+        return [[rows[index] for index in batch] for batch in batches]
+
+    def _evened_out(self, rows: Sequence[Row]) -> list[Row]:
+        """A process that played long episodes passes some on, so that the others don't wait for its update."""
+
+        def portable(batch: list[Row]) -> list[Row]:
+            return [replace(row, turn=replace(row.turn, memory=None)) for row in batch]
+
+        batches = self._batches(rows)
+        costs = [
+            self.policy.network.cost(grow_tree([read_tokens(r.turn) for r in batch])) for batch in batches
+        ]
+        return [row for batch in self.ranks.even_out(batches, costs, portable) for row in batch]
 
     def _loss(self, rows: list[Row]) -> tuple[Tensor, dict[str, Any]]:
         train, reward = self.settings.train, self.settings.reward
@@ -76,7 +100,7 @@ class Learner:
         turns = [row.turn for row in rows]
         reference = None
         if train.kl:
-            with self._as_reference():
+            with self.ranks.stop.obeyed(at_once=False), self._as_reference():
                 reference = score(network, turns, temperature).logprobs
         scores = score(network, turns, temperature)
 
@@ -103,24 +127,15 @@ class Learner:
         }
         return for_actions.sum() + reward.weight * (weights @ for_numbers) + train.kl * kl, counts
 
-    def _step(self, iteration: int) -> float:
-        # One collective an update, so a process with few rows never waits on another's micro-batches.
-        weights = list(self.weights.values())
-        total = self._ranks.sum(torch.cat([weight.grad.flatten() for weight in weights]))  # type: ignore
-        for weight, gradient in zip(
-            weights, total.split([weight.numel() for weight in weights]), strict=True
-        ):
-            weight.grad = gradient.view_as(weight)
-        norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.train.max_grad_norm)
-        if not norm.isfinite():
+    def _step(self, learning_rate: float, iteration: int) -> float:
+        norm = self.optimizer.step(learning_rate, self.settings.train.max_grad_norm)
+        if not isfinite(norm):
             raise FloatingPointError(
                 f"The gradient of iteration {iteration + 1} is not finite, so it was not applied and the "
                 "checkpoints are sound. Start a run with a lower train.learning_rate, or model.dtype=float32."
             )
-        self.optimizer.step()
-        self.optimizer.zero_grad()
         self.policy.network.cache.forget()
-        return norm.item()
+        return norm
 
     @contextmanager
     def _as_reference(self) -> Iterator[None]:

@@ -88,8 +88,13 @@ class OfflineCourse(Course):
 
     def experience(self, learner: Learner, iteration: int) -> Experience:
         design = find_design(self.settings.reward.design)
-        games = [ShadowedGame(self.train, *drawn) for drawn in self.ranks.share(self._batch(iteration))]
-        attempts = list(self._shadow(learner.policy, self.train, games))
+        policy, drawn = learner.policy, self.ranks.share(self._batch(iteration))
+
+        def shadow() -> tuple[list[ShadowedGame], list[Attempt]]:
+            games = [ShadowedGame(self.train, *each) for each in drawn]
+            return games, list(self._shadow(policy, self.train, games))
+
+        games, attempts = self.apart(policy, shadow)
         peers = learner.judge.peers([[attempt.episode] for attempt in attempts])
         if design.exact:
             rows = [
@@ -98,7 +103,7 @@ class OfflineCourse(Course):
                 for turn in turns
             ]
         else:
-            rows = [row for game in games for row in self._resampled(learner.policy, game, design, peers)]
+            rows = [row for game in games for row in self._resampled(policy, game, design, peers)]
         groups = self.ranks.gather([[attempt.episode] for attempt in attempts])
         return Experience([list(group) for group in groups], [row for row in rows if row.turn.choices])
 

@@ -8,16 +8,19 @@ Each stage leaves its result in the run's folder, whole or not at all, and a res
 """
 
 import gc
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
+
+import torch
 
 from ..episodes.atomic import atomically
 from ..episodes.errors import InputError
 from ..episodes.jsonl import write_episodes
 from ..episodes.records import Episode
-from ..policy.loading import load_tokenizer
+from ..policy.loading import is_whole, load_tokenizer
 from ..policy.policy import Policy
 from ..rewards.designs import find_design
 from .arena import Arena
@@ -26,6 +29,7 @@ from .checkpoints import restore_checkpoint, save_checkpoint
 from .configure import Overrides, load_settings
 from .course import Course, Episodes
 from .learner import Learner
+from .memory import ADVICE
 from .metrics import Metrics, MetricsLog, check_trackers, describe
 from .offline import OfflineCourse
 from .progress import progress
@@ -34,6 +38,7 @@ from .run_folder import RunFolder
 from .seeds import judged_tasks
 from .serving import load_policy
 from .settings import Settings
+from .stopping import Stopped
 
 _ON_THE_BAR = ("success", "brier", "lost_episodes")
 
@@ -49,34 +54,43 @@ def train(
     settings, run, ranks = load_settings(source, overrides), RunFolder(out), Ranks()
     run.check(settings, resume)
     check_settings(settings, ranks.count)
-    with Arena(settings.env, settings.compute) as arena, ExitStack() as held:
+    with _memory_explained(), Arena(settings.env, settings.compute) as arena, ExitStack() as held:
         course = (OfflineCourse if settings.offline.data else Course)(settings, ranks, arena)
         ranks.wait()
         if ranks.is_main:
             held.enter_context(run.claimed(settings, resume, course.test.version))
         ranks.wait()
+        if not all(ranks.each(run.settings_file.exists())):
+            raise InputError(
+                f"Not every machine sees {run.path}. Put --out on a file system that they share."
+            )
 
         course.prepare()
-        if settings.warmup.steps and not run.warm_start.exists():
+        # Looked at once and by all alike, before any of them is made.
+        done = ranks.each(
+            {path for path in (run.warm_start, run.before, run.adapter, run.after) if path.exists()}
+        )[0]
+        if settings.warmup.steps and run.warm_start not in done:
             _warm_start(course, run.warm_start)
         policy = load_policy(settings, course.train, ranks, run.warm_start if settings.warmup.steps else None)
-        if settings.test.before and not run.before.exists():
+        if settings.test.before and run.before not in done:
             _test(course, policy, run.before, "test before")
         _reinforce(course, Learner(policy, settings, ranks), run)
-        if not run.adapter.exists():
+        if run.adapter not in done:
             _save(course, policy, run.adapter)
-        if not run.after.exists():
+        if run.after not in done:
             _test(course, policy, run.after, "test after")
     return run
 
 
 def iterate(course: Course, learner: Learner, iteration: int) -> tuple[Episodes, Metrics]:
     """Play one batch of groups and learn from it."""
-    began = perf_counter()
+    began, waited = perf_counter(), course.ranks.waited
     experience = course.experience(learner, iteration)
     episodes, played = list(chain.from_iterable(experience.groups)), perf_counter()
     learnt = learner.learn(experience.rows, sum(isinstance(each, Episode) for each in episodes), iteration)
     timing = {"seconds": perf_counter() - began, "rollout_seconds": played - began}
+    timing["waiting_seconds"] = course.ranks.waited - waited
     return episodes, describe(experience.groups) | learnt | timing
 
 
@@ -97,6 +111,8 @@ def check_settings(settings: Settings, processes: int) -> None:
         raise InputError(
             "Offline there is no oracle. Set warmup.steps=0, and name a warm start as model.adapter."
         )
+    if is_whole(settings.model.adapter):
+        raise InputError(f"model.adapter: {settings.model.adapter} is a whole model. Give it as model.name.")
     find_design(settings.reward.design)
     check_trackers(settings)
     load_tokenizer(settings.model)
@@ -106,35 +122,44 @@ def _warm_start(course: Course, folder: Path) -> None:
     from .warm_start import demonstrations, warm_start  # TRL takes seconds to import
 
     settings, ranks = course.settings, course.ranks
-    policy = load_policy(settings, course.train, ranks)
+    with_adapter = settings.model.model_copy(update={"tuning": "lora"})
+    policy = load_policy(settings.model_copy(update={"model": with_adapter}), course.train, ranks)
     warm_start(policy, demonstrations(policy, course.arena, course.train, settings, ranks), settings, ranks)
     _save(course, policy, folder)
-    ranks.wait()
     del policy
     gc.collect()  # before the model is loaded again
 
 
 def _reinforce(course: Course, learner: Learner, run: RunFolder) -> None:
-    settings, total = course.settings, course.settings.train.iterations
-    done = restore_checkpoint(run.checkpoints, learner)
-    with ExitStack() as held:
-        log = held.enter_context(MetricsLog(run, settings, done)) if course.ranks.is_main else None
-        bar = progress(range(done + 1, total + 1), "train", total, done)
+    settings, ranks, total = course.settings, course.ranks, course.settings.train.iterations
+    saved = restore_checkpoint(run.checkpoints, learner)
+    with ranks.stop.listening(), ExitStack() as held:
+        log = held.enter_context(MetricsLog(run, settings, saved)) if ranks.is_main else None
+        bar = held.enter_context(progress(range(saved + 1, total + 1), "train", total, saved))
         for number in bar:
-            episodes, metrics = iterate(course, learner, number - 1)
-            if log is None:
-                continue
-            write_episodes(run.training_episodes(number), episodes)
-            log.write(number, metrics)
-            bar.set_postfix({key: metrics[key] for key in _ON_THE_BAR if metrics[key]}, refresh=False)
+            judged = dict(learner.judge.state)
+            try:
+                episodes, metrics = iterate(course, learner, number - 1)
+            except Stopped:
+                learner.judge.state = judged
+                if number - 1 > saved:
+                    save_checkpoint(run.checkpoints, number - 1, learner)
+                raise
+            if log:
+                write_episodes(run.training_episodes(number), episodes)
+                log.write(number, metrics)
+                bar.set_postfix({key: metrics[key] for key in _ON_THE_BAR if metrics[key]}, refresh=False)
             if number % settings.log.checkpoint_every == 0 or number == total:
-                save_checkpoint(run.checkpoints, number, learner)
+                save_checkpoint(run.checkpoints, saved := number, learner)
+        ranks.apart(lambda: None)  # a signal may have come during the last update
 
 
 def _test(course: Course, policy: Policy, path: Path, label: str) -> None:
     settings, ranks = course.settings, course.ranks
     tasks = list(ranks.share(judged_tasks(course.test.task_ids, settings.seed, settings.test.tasks)))
-    groups = ranks.gather(list(progress(course.examine(policy, tasks), label, len(tasks))))
+    groups = ranks.gather(
+        course.apart(policy, lambda: list(progress(course.examine(policy, tasks), label, len(tasks))))
+    )
     if ranks.is_main:
         write_episodes(path, chain.from_iterable(groups))
 
@@ -143,3 +168,14 @@ def _save(course: Course, policy: Policy, folder: Path) -> None:
     if course.ranks.is_main:
         with atomically(folder) as draft:
             save_agent(draft, policy, course.settings.model.dtype)
+            if is_whole(str(draft)):
+                policy.chat.tokenizer.save_pretrained(draft)  # so that any server can load the folder
+    course.ranks.wait()
+
+
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(ADVICE) from error

@@ -1,6 +1,7 @@
 """`foresay train`, also as `accelerate launch -m foresay.scripts.train`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,11 @@ def train(
     from ..rl.train import train
 
     quieten_libraries()
-    run = train(settings, out, resume=resume)
+    try:
+        run = train(settings, out, resume=resume)
+    except KeyboardInterrupt as stop:
+        print(f"\nStopped. To go on from what {out} holds, add --resume.", file=sys.stderr)
+        raise typer.Exit(getattr(stop, "exit_code", 130)) from None
     if os.environ.get("RANK", "0") == "0":
         print_before_and_after(evaluate(*[run.before] * settings.test.before, run.after))
         print(f"\nFor plots and episodes to read: foresay evaluate {out} --report report.html")

@@ -1,0 +1,51 @@
+"""Stopping on SIGTERM or Ctrl-C, at a point where the weights are those of a finished iteration."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.exit_code = 128 + signal_number
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._at_once = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Note a signal and go on. Python lets only its main thread do that."""
+        in_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._note) for number in _SIGNALS if in_main}
+        try:
+            yield
+        finally:
+            self.signal_number = 0
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def obeyed(self, at_once: bool) -> Iterator[None]:
+        """At once suits work that can be dropped."""
+        before = self._at_once
+        try:
+            self._obey(at_once)
+            yield
+        finally:
+            self._obey(before)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal_number = number
+        self._obey(self._at_once)
+
+    def _obey(self, at_once: bool) -> None:
+        self._at_once = at_once and not self.signal_number
+        if at_once and self.signal_number:
+            raise Stopped(self.signal_number)
