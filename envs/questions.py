@@ -1,0 +1,121 @@
+"""Questions with their accepted answers, split so that none is met in training and again in a test."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+
+from .base import SPLITS
+from .errors import EnvError
+from .rows import Row, holds_rows, read_rows
+from .splits import split_of
+
+_SPLIT_NAMED = {split: split for split in SPLITS} | dict.fromkeys(("dev", "val", "valid"), "validation")
+
+Stamp = tuple[Path, int, int]
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    text: str
+    answers: tuple[str, ...]
+    split: str
+    title: str = ""  # of the article that it is about
+    passage: str = ""  # that answers it
+    working: str = ""  # a solution up to its final answer
+
+
+def read_questions(data: Path) -> Sequence[Question]:
+    """Those of every split, from a file or a folder. They are shuffled, so that the first few are a sample."""
+    if not data.exists():
+        raise EnvError(f"{data}: no such file or folder. Set `data` to your questions.")
+    files = dict.fromkeys([data]) if data.is_file() else _files_in(data)
+    if not (questions := _read(tuple((stamp(path), split) for path, split in files.items()))):
+        raise EnvError(f"{data} holds no questions. Give rows with a `question` and an `answer`.")
+    return questions
+
+
+def stamp(path: Path) -> Stamp:
+    """Changes when the file does."""
+    status = path.stat()
+    return path.resolve(), status.st_size, status.st_mtime_ns
+
+
+def digest(value: object) -> str:
+    return sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def is_corpus(path: Path) -> bool:
+    return holds_rows(path) and path.name.lower().startswith("corpus.")
+
+
+def _files_in(folder: Path) -> Mapping[Path, str | None]:
+    """Those whose names give a split, or failing that all of them."""
+    files = [path for path in sorted(folder.iterdir()) if holds_rows(path) and not is_corpus(path)]
+    named = {
+        path: _SPLIT_NAMED[word]
+        for path in files
+        for word in re.findall("[a-z]+", path.name.lower())
+        if word in _SPLIT_NAMED
+    }
+    return named or dict.fromkeys(files)
+
+
+@lru_cache(maxsize=2)  # every seat and split of a process reads the same files
+def _read(files: tuple[tuple[Stamp, str | None], ...]) -> tuple[Question, ...]:
+    held_out = {split for _, split in files} - {"train"}
+    questions: dict[str, Question] = {}
+    for (path, *_), named in files:
+        for row in read_rows(path):
+            question = _question(row, named, held_out)
+            earlier = questions.setdefault(question.id, question)
+            if _gist(earlier.text) != _gist(question.text):
+                raise row.error(f"the id {row.text('id')!r} is another question's too. Give each its own.")
+            answers = tuple(dict.fromkeys(earlier.answers + question.answers))
+            split = max(earlier.split, question.split, key=SPLITS.index)
+            questions[question.id] = replace(earlier, answers=answers, split=split)
+    return tuple(sorted(_without_leaks(list(questions.values())), key=lambda question: digest(question.id)))
+
+
+def _question(row: Row, named: str | None, held_out: set[str | None]) -> Question:
+    """`named` is the split of the row's file, and `held_out` those that have files of their own."""
+    text, title, passage = row.need("question"), row.text("title"), row.text("passage")
+    answers = _answers(row)
+    working, marker, final = answers[0].rpartition("####")  # as GSM8K ends a solution
+    if marker:
+        answers = (Row(row.place, {"answer": final}).need("answer"),)
+    if given := row.text("split").lower():
+        if (split := _SPLIT_NAMED.get(given)) is None:
+            raise row.error(f"there is no split {given!r}. Choose from: {', '.join(SPLITS)}.")
+    elif named in (None, "train"):
+        split = split_of(title or _gist(passage or text))
+        split = "train" if split in held_out else split
+    else:
+        split = named
+    own_id = row.text("id") or digest((_gist(text), title, _gist(passage)))
+    # Each file of a data set may number its rows from 1.
+    return Question(f"{named}/{own_id}" if named else own_id, text, answers, split, title, passage, working)
+
+
+def _answers(row: Row) -> tuple[str, ...]:
+    """One, a list, or either of SQuAD's shapes: a list of objects, or an object of lists."""
+    given = row.fields.get("answer")
+    given = given.get("text") if isinstance(given, dict) else given
+    listed = given if isinstance(given, list) else [given]
+    texts = (row.as_text("answer", each.get("text") if isinstance(each, dict) else each) for each in listed)
+    if not (answers := tuple(filter(None, texts))):
+        raise row.lacks("answer")
+    return answers
+
+
+def _without_leaks(questions: Sequence[Question]) -> Iterator[Question]:
+    """A question that is asked in several splits stays only in the last of them."""
+    last = {_gist(each.text): each.split for each in sorted(questions, key=lambda q: SPLITS.index(q.split))}
+    return (question for question in questions if last[_gist(question.text)] == question.split)
+
+
+def _gist(text: str) -> str:
+    return " ".join(text.casefold().split()).encode(errors="replace").decode()
