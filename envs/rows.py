@@ -2,6 +2,7 @@
 
 import csv
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,7 @@ class Row:
     def as_text(self, field: str, value: Any) -> str:
         if isinstance(value, list | dict):
             raise self.error(f"the {field} is {value!r:.60}. Write it as text.")
-        return "" if value is None or value != value else str(value).strip()
+        return "" if value is None or value != value else unicodedata.normalize("NFC", str(value).strip())
 
 
 def holds_rows(path: Path) -> bool:

@@ -1,11 +1,12 @@
-"""Comparing short answers as SQuAD does, with punctuation beyond ASCII too."""
+"""Comparing short answers much as SQuAD does: without case, punctuation or articles."""
 
 import unicodedata
 from collections.abc import Iterable
 
 import regex
 
-_PUNCTUATION = regex.compile(r"[[:punct:]]")
+# SQuAD's own rule would take 2.5 for 25, and -5 for 5.
+_PUNCTUATION = regex.compile(r"(?!(?<=\d)[.:/]\d|(?<!\w)-\d)[[:punct:]]")
 _ARTICLES = regex.compile(r"\b(a|an|the)\b")
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import unicodedata
 from collections import Counter
 
 import pytest
@@ -15,7 +16,7 @@ from foresay.envs.errors import EnvError
 from foresay.envs.questions import read_questions
 
 ROWS = [
-    {"question": 'Who wrote "Faust", in 1808?', "answer": "Goethe"},
+    {"question": 'Who wrote "Faust", in 1808?', "answer": "Göthe"},
     {"question": "东京在哪里;\nwhich country?", "answer": "日本"},
     {"question": "What is 1 - 1?", "answer": 0},
 ]
@@ -50,7 +51,7 @@ def numbered(count, start=0):
         ("q.json.xz", json.dumps(ROWS, indent=2)),
         ("q.CSV", "\ufeff" + as_table(ROWS).replace("\n", "\r\n") + ",\r\n\r\n"),
         ("q.csv.bz2", "My quiz\n\n" + as_table(ROWS, ";").replace("question;answer", " Problem ;ANSWER")),
-        ("q.tsv", as_table(ROWS, "\t")),
+        ("q.tsv", unicodedata.normalize("NFD", as_table(ROWS, "\t"))),
     ],
 )
 def test_every_form_of_a_file_gives_the_same_questions(name, text, tmp_path):
