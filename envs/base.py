@@ -45,11 +45,15 @@ class Scene:
 
 
 class TaskEnv(gymnasium.Env[str, str], ABC):
-    """A subclass sets the three attributes below, and says how a task begins and what an action does."""
+    """A subclass sets the first three attributes below, and says how a task begins and what an action does."""
 
     instructions: str  # how to play, for the agent's system prompt
     version: str  # of whatever decides the wording and the rules
     task_ids: Sequence[str]
+    offers_tools = (
+        False  # an episode opens with `<tools>[...]</tools>` on one line, and its actions are calls
+    )
+    notes: Sequence[str] = ()  # what the user should know of its data, such as tasks that were left out
 
     def __init__(self, max_steps: int) -> None:
         self.max_steps = max_steps

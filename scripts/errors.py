@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 
+from ..calls.errors import CallError
 from ..episodes.errors import InputError
 
 
@@ -15,7 +16,7 @@ def run_plainly(command: Callable[[], object]) -> None:
     except Exception as error:
         from ..envs.errors import EnvError  # importing it loads Gymnasium, so only once something has failed
 
-        if not isinstance(error, InputError | EnvError | OSError | FloatingPointError):
+        if not isinstance(error, InputError | EnvError | CallError | OSError | FloatingPointError):
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,0 +1,1 @@
+"""A tool call as fields: parsing, matching, difficulty, rebuilding from parts."""

@@ -1,0 +1,1 @@
+"""Requests answered with a tool call."""
