@@ -27,6 +27,9 @@ class Step:
     reply: str = ""  # all that the model wrote, reasoning included
     tokens: tuple[int, ...] = ()  # the reply as it was sampled, so that it can be replayed exactly
     admissible: tuple[str, ...] | None = None
+    fields: Mapping[str, Mapping[str, float]] = field(
+        default_factory=dict
+    )  # of a tool call: each one's scores
 
 
 @dataclass(frozen=True)

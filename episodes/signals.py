@@ -1,11 +1,11 @@
 """What can be seen of a step from inside the model, before it states its confidence, and the files for that."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from .jsonl import check_format, read_records
 from .records import Episode
 
 FORMAT = 1
-KINDS = ("logprobs", "hidden", "lens", "agreement")
+KINDS = ("logprobs", "hidden", "lens", "agreement", "fields")
 _STEPS, _HIDDEN = "steps.jsonl", "hidden.f32"
+_ARRAYS = ("hidden", "hidden_after")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,9 @@ class Signals:
     agreement: float | None = None  # the share of further samples with the same action
     similarities: tuple[float, ...] = ()  # of each lens string to the action, once an encoder has run
     stated: float | None = None  # no signal, but what recalibration and the stack start from
+    # Of a tool call, by JSON Pointer. A field's `hidden` is from just before its value, its logprobs the value's.
+    fields: Mapping[str, "Signals"] = field(default_factory=dict)
+    hidden_after: np.ndarray | None = None  # in a field: at its value's last token
 
 
 @contextmanager
@@ -50,11 +54,7 @@ def signal_writer(folder: Path) -> Iterator[Callable[[Episode, tuple[Signals | N
                         "attempt": episode.attempt,
                         "step": step,
                     }
-                    values = each and asdict(replace(each, hidden=None))
-                    if each and values and each.hidden is not None:
-                        values["hidden"] = {"offset": hidden.tell() // 4, "shape": each.hidden.shape}
-                        hidden.write(each.hidden.astype("<f4").tobytes())
-                    steps.write(json.dumps(place | {"signals": values}) + "\n")
+                    steps.write(json.dumps(place | {"signals": each and _pack(each, hidden)}) + "\n")
 
             yield write
 
@@ -77,10 +77,21 @@ def read_signals(folder: str | Path) -> dict[tuple[str, int], list[Signals | Non
     return episodes
 
 
+def _pack(signals: Signals, hidden: BinaryIO) -> dict[str, Any]:
+    values = vars(signals) | {"fields": {name: _pack(each, hidden) for name, each in signals.fields.items()}}
+    for key in _ARRAYS:
+        if (array := values[key]) is not None:
+            values[key] = {"offset": hidden.tell() // 4, "shape": array.shape}
+            hidden.write(array.astype("<f4").tobytes())
+    return values
+
+
 def _unpack(stored: dict[str, Any], numbers: np.ndarray) -> Signals:
     values: dict[str, Any] = {
         key: tuple(each) if isinstance(each, list) else each for key, each in stored.items()
     }
-    if place := stored["hidden"]:
-        values["hidden"] = numbers[place["offset"] :][: np.prod(place["shape"])].reshape(place["shape"])
+    for key in _ARRAYS:
+        if place := stored.get(key):
+            values[key] = numbers[place["offset"] :][: np.prod(place["shape"])].reshape(place["shape"])
+    values["fields"] = {name: _unpack(each, numbers) for name, each in dict(stored.get("fields", {})).items()}
     return Signals(**values)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..episodes.errors import InputError
-from ..episodes.records import Provenance
+from ..episodes.records import Provenance, ScoreKind
 from ..episodes.signals import Signals
 from ..evaluation.gate import identity
 
@@ -44,6 +44,11 @@ class Estimator(ABC):
     def layers(self) -> tuple[int, ...]:
         """Whose hidden states it reads."""
         return ()
+
+    @property
+    def kinds(self) -> dict[str, ScoreKind]:
+        """What each score that it gives predicts, by name."""
+        return {self.name: ScoreKind("episode", self.is_probability)}
 
     def predict_proba(self, steps: Steps) -> np.ndarray:
         """[steps, 2]: the chances of failure and of success."""

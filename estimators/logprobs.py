@@ -61,6 +61,24 @@ class LogprobScore(Estimator):
 
 
 @dataclass
+class RawConfidence(Estimator):
+    """A statistic of the logprobs as a probability. By default, that of the whole action or value."""
+
+    name: str = "raw"
+    statistic: str = "logprob-action"
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("logprobs",)
+
+    def fit(self, steps: Steps, success: ArrayLike, validation: Labelled | None = None) -> Self:
+        return self
+
+    def decision_function(self, steps: Steps) -> np.ndarray:
+        return np.exp(LogprobScore(self.statistic).decision_function(steps)).clip(max=1)
+
+
+@dataclass
 class Stated(Estimator):
     name: str = "stated"
 

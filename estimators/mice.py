@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ..episodes.errors import InputError
 from .base import Estimator, Labelled, Steps, outcomes
 from .bertscore import with_similarities
-from .logprobs import LogprobScore
+from .logprobs import RawConfidence
 from .models import Forest, Logistic
 
 
@@ -42,6 +42,4 @@ class Mice(Estimator):
         if not all(step.lens for step in steps):
             raise InputError("MICE reads the logit lens. Record it with --signals logprobs,lens.")
         similarities = [step.similarities for step in with_similarities(steps, self.encoder)]
-        return np.column_stack(
-            [similarities, np.exp(LogprobScore("logprob-action").decision_function(steps))]
-        )
+        return np.column_stack([similarities, RawConfidence().decision_function(steps)])

@@ -22,6 +22,7 @@ class Probe(Estimator):
     layer: int = 0
     model: Logistic | None = None
     auroc_by_layer: tuple[tuple[int, float], ...] = ()  # on the validation tasks
+    after: bool = False  # on a field: read the state at the end of its value, not the one before it
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -35,12 +36,12 @@ class Probe(Estimator):
         success, recorded = outcomes(success), steps[0].layers or (self.layer,)
         if validation is None:
             self.layer = recorded[2 * len(recorded) // 3]
-            self.model = Logistic.fit(_states(steps, self.layer), success, l2=1e3)
+            self.model = Logistic.fit(self._states(steps, self.layer), success, l2=1e3)
             return self
         held_out = outcomes(validation[1], "choose on")
         trials = []
         for layer in recorded:
-            features, other = _states(steps, layer), _states(validation[0], layer)
+            features, other = self._states(steps, layer), self._states(validation[0], layer)
             models = [Logistic.fit(features, success, l2) for l2 in _L2]
             loss, model = min(((log_loss(m(other), held_out), m) for m in models), key=lambda trial: trial[0])
             trials.append((loss, layer, model, auroc(model(other), held_out)))
@@ -50,15 +51,17 @@ class Probe(Estimator):
 
     def decision_function(self, steps: Steps) -> np.ndarray:
         assert self.model, "fit it first"
-        return self.model(_states(steps, self.layer))
+        return self.model(self._states(steps, self.layer))
 
-
-def _states(steps: Steps, layer: int) -> np.ndarray:
-    rows = [
-        step.hidden[step.layers.index(layer)]
-        for step in steps
-        if step.hidden is not None and layer in step.layers
-    ]
-    if len(rows) < len(steps):
-        raise InputError(f"The probe reads layer {layer}. Record it with --signals hidden --layers {layer}.")
-    return np.array(rows, dtype=float)
+    def _states(self, steps: Steps, layer: int) -> np.ndarray:
+        rows = [
+            states[step.layers.index(layer)]
+            for step in steps
+            if (states := step.hidden_after if self.after else step.hidden) is not None
+            and layer in step.layers
+        ]
+        if len(rows) < len(steps):
+            raise InputError(
+                f"The probe reads layer {layer}. Record it with --signals hidden --layers {layer}."
+            )
+        return np.array(rows, dtype=float)

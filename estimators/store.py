@@ -14,7 +14,8 @@ from ..episodes.errors import InputError
 from ..episodes.jsonl import check_format
 from ..episodes.records import Provenance
 from .base import Estimator
-from .logprobs import LogprobScore, Stated
+from .fields import FieldScore
+from .logprobs import LogprobScore, RawConfidence, Stated
 from .mice import Mice
 from .models import Forest, Logistic
 from .probe import Probe
@@ -25,7 +26,10 @@ FORMAT = 1
 # A file can name only these, so opening one runs no one else's code.
 _TYPES = {
     kind.__name__: kind
-    for kind in (LogprobScore, Stated, Mice, Probe, Recalibrated, Stack, Forest, Logistic, Provenance)
+    for kind in (
+        *(LogprobScore, RawConfidence, Stated, Mice, Probe, Recalibrated, Stack, FieldScore),
+        *(Forest, Logistic, Provenance),
+    )
 }
 
 

@@ -13,11 +13,7 @@ from .stack import Stack
 
 def fit_suite(fitting: Labelled, choosing: Labelled, encoder: str, trees: int = 1000) -> list[Estimator]:
     logprobs = [LogprobScore(name).fit(*fitting, choosing) for name in STATISTICS]
-    models = [
-        Probe(),
-        *(Mice(f"mice-{kind}", encoder=encoder, trees=trees) for kind in ("logistic", "forest")),
-    ]
-    learnt = [model.fit(*fitting, choosing) for model in models]
+    learnt = [Probe().fit(*fitting, choosing), *fit_mice(fitting, encoder, trees)]
     best = max(
         (score for score in logprobs if score.name.startswith("logprob")),
         key=lambda score: auroc(score.decision_function(choosing[0]), choosing[1]),
@@ -37,6 +33,12 @@ def fit_suite(fitting: Labelled, choosing: Labelled, encoder: str, trees: int = 
         ),
         # On the fitting tasks the forest looks perfect, and would get all the weight.
         *(Stack(name, members=members).fit(*choosing) for name, members in stacks.items()),
+    ]
+
+
+def fit_mice(fitting: Labelled, encoder: str, trees: int) -> list[Mice]:
+    return [
+        Mice(f"mice-{kind}", encoder=encoder, trees=trees).fit(*fitting) for kind in ("logistic", "forest")
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..episodes.errors import InputError
 from .cache import Memory
+from .tools import Tools
 
 _CUT = " [...] "
 _KEPT_ON_OVERFLOW = 0.7  # dropping more than is needed lets the next turns extend the cache again
@@ -20,6 +21,7 @@ class Context:
     text: str = ""
     tokens: tuple[int, ...] = ()
     memory: Memory | None = None  # what the model has already read
+    tools: Tools = ()  # that the chat template shows
 
 
 def as_roles(messages: Sequence[str]) -> list[Any]:
@@ -45,21 +47,23 @@ class Chat:
     def ask(self, context: Context, message: str) -> Context:
         """The context with a user's message added, ready for the model's reply."""
         messages = (*context.messages, self.defuse(message))
-        text = self._render(messages)
+        text = self._render(messages, context.tools)
         if context.tokens and text.startswith(context.text):
             rest = self.encode(text[len(context.text) :], after=self.decode(context.tokens[-1:]))
             asked = Context(messages, text, context.tokens + rest)
         else:
-            asked = self._afresh(messages)
+            asked = self._afresh(messages, context.tools)
         if len(asked.tokens) > self._prompt_room:
-            asked = self._shorten(messages)
-        return replace(asked, memory=context.memory)
+            asked = self._shorten(messages, context.tools)
+        return replace(asked, memory=context.memory, tools=context.tools)
 
     def answer(self, context: Context, reply: tuple[int, ...], memory: Memory | None = None) -> Context:
         """The context with the model's reply added, token for token."""
         spoken = reply[:-1] if reply[-1] in self.stop_tokens else reply
         messages = (*context.messages, self.decode(spoken))
-        return Context(messages, context.text + self.decode(reply), context.tokens + reply, memory)
+        return Context(
+            messages, context.text + self.decode(reply), context.tokens + reply, memory, context.tools
+        )
 
     def defuse(self, text: str) -> str:
         """An observation that spells a control token must not be able to end its own turn."""
@@ -76,21 +80,32 @@ class Chat:
     def _ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _render(self, messages: tuple[str, ...], ask: bool = True) -> str:
+    def _render(self, messages: tuple[str, ...], tools: Tools = (), ask: bool = True) -> str:
         return self.tokenizer.apply_chat_template(
-            as_roles(messages), tokenize=False, add_generation_prompt=ask, enable_thinking=self._reasoning
+            as_roles(messages),
+            tools=self._defused(list(tools)) or None,
+            tokenize=False,
+            add_generation_prompt=ask,
+            enable_thinking=self._reasoning,
         )
 
-    def _afresh(self, messages: tuple[str, ...]) -> Context:
-        text = self._render(messages)
+    def _defused(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.defuse(key): self._defused(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._defused, value))
+        return self.defuse(value) if isinstance(value, str) else value
+
+    def _afresh(self, messages: tuple[str, ...], tools: Tools) -> Context:
+        text = self._render(messages, tools)
         return Context(messages, text, self._ids(text))
 
-    def _shorten(self, messages: tuple[str, ...]) -> Context:
+    def _shorten(self, messages: tuple[str, ...], tools: Tools) -> Context:
         """Keep the task, its reply and the latest turns. If the last alone is too long, cut messages too."""
-        shortened = self._afresh(messages)
+        shortened = self._afresh(messages, tools)
         while len(messages) > 3 and len(shortened.tokens) > _KEPT_ON_OVERFLOW * self._prompt_room:
             messages = messages[:2] + messages[4:]
-            shortened = self._afresh(messages)
+            shortened = self._afresh(messages, tools)
         while (excess := len(shortened.tokens) - self._prompt_room) > 0:
             # The task is cut last: only once it is more than twice as long as every other message.
             lengths = [len(self._ids(message)) for message in messages]
@@ -102,7 +117,7 @@ class Chat:
                 )
             keep = max(lengths[longest] - excess - 8, lengths[longest] // 2) / lengths[longest]
             messages = (*messages[:longest], _cut(messages[longest], keep), *messages[longest + 1 :])
-            shortened = self._afresh(messages)
+            shortened = self._afresh(messages, tools)
         return shortened
 
 

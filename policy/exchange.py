@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from ..episodes.records import Provenance, Step
-from ..episodes.reply import parse_reply
+from ..episodes.reply import TAGS, Frame, parse_reply
 from ..episodes.signals import Signals
 from ..episodes.turns import Turn
 from .chat import Context
@@ -23,9 +23,10 @@ class Request:
     script: tuple[int, ...] = ()  # tokens that the reply has to begin with
     action: str | None = None  # written for the model, which then only states its confidence
     draw_number: bool = False  # as a sampled reward design does while it trains
+    greedy: bool = False  # take the likeliest tokens. Their logprobs stay comparable with a sampled reply's
 
-    def step(self, reply: str, tokens: tuple[int, ...] = ()) -> Step:
-        parsed = parse_reply(reply)
+    def step(self, reply: str, tokens: tuple[int, ...] = (), frame: Frame = TAGS) -> Step:
+        parsed = parse_reply(reply, frame)
         admissible = None if self.admissible is None else tuple(self.admissible)
         return Step(self.observation, parsed.action, parsed.confidence, {}, reply, tokens, admissible)
 

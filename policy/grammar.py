@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import chain
 from statistics import fmean
 
-from ..episodes.reply import ACTION, CONF, END_ACTION, END_CONF, END_THINK, THINK, parse_reply
+from ..episodes.reply import CONF, END_CONF, END_THINK, TAGS, THINK, Frame, Reply, parse_reply
 from ..episodes.turns import Choice, Role
 from .chat import Chat
 from .sampling import Draw, Question
@@ -35,8 +35,8 @@ class Draft:
 
 
 class Grammar:
-    def __init__(self, chat: Chat, sampling: SamplingSettings) -> None:
-        self._chat = chat
+    def __init__(self, chat: Chat, sampling: SamplingSettings, frame: Frame = TAGS) -> None:
+        self._chat, self._frame = chat, frame
         self._sampling = sampling
         self._encode = lru_cache(maxsize=2**16)(chat.encode)
         self._numbers = {self._encode(f"{percent:02d}"): percent / 100 for percent in range(100)}
@@ -69,8 +69,10 @@ class Grammar:
         thought = (
             self._encode(THINK) + self._encode(f"{END_THINK}\n") if self._sampling.reasoning_tokens else ()
         )
+        frame = self._frame
+        action = action.replace(f'"{TAGS.arguments}":', f'"{frame.arguments}":', 1)
         if self._sampling.constrained and not admissible:
-            return thought, self._encode(ACTION) + self._encode(f"{action}{END_ACTION}{CONF}")
+            return thought, self._encode(frame.opening) + self._encode(f"{action}{frame.closing}{CONF}")
         return thought, self._action(action)
 
     def ending(self, percent: int) -> tuple[int, ...]:
@@ -78,7 +80,7 @@ class Grammar:
 
     def action_tokens(self, tokens: Sequence[int]) -> range:
         """The places in a reply of the tokens that spell its action."""
-        span = parse_reply(self._chat.decode(tokens)).action_span
+        span = self._parse(self._chat.decode(tokens)).action_span
         if span is None or span[0] == span[1]:
             return range(0)
         return range(self._token_at(tokens, span[0]), self._token_at(tokens, span[1] - 1) + 1)
@@ -87,7 +89,9 @@ class Grammar:
         """The places in a reply of the tags that end its reasoning and its action."""
         text = self._chat.decode(tokens)
         spans = [
-            (start, start + len(tag) - 1) for tag in (END_THINK, END_ACTION) if (start := text.find(tag)) >= 0
+            (start, start + len(tag) - 1)
+            for tag in (END_THINK, self._frame.end)
+            if (start := text.find(tag)) >= 0
         ]
         return {
             place
@@ -96,7 +100,10 @@ class Grammar:
         }
 
     def _action(self, action: str) -> tuple[int, ...]:
-        return self._encode(f"{ACTION}{action}{END_ACTION}{CONF}")
+        return self._encode(f"{self._frame.opening}{action}{self._frame.closing}{CONF}")
+
+    def _parse(self, text: str) -> Reply:
+        return parse_reply(text, self._frame)
 
     def _held_reply(self, draft: Draft, admissible: Sequence[str] | None) -> Writer:
         """Up to the number."""
@@ -107,7 +114,8 @@ class Grammar:
             actions = {self._action(action): 0.0 for action in admissible}
             yield from self._one_of(draft, actions, "action", sampling.temperature)
         else:
-            yield from self._between(draft, ACTION, END_ACTION + CONF, "action", sampling.reply_tokens)
+            closing = self._frame.end.removesuffix(CONF) + CONF
+            yield from self._between(draft, self._frame.opening, closing, "action", sampling.reply_tokens)
 
     def _one_of(
         self, draft: Draft, phrases: dict[tuple[int, ...], float], role: Role, temperature: float
@@ -160,17 +168,18 @@ class Grammar:
             return False
         text = self._chat.decode(tokens)
         return (
-            parse_reply(text).confidence is None and parse_reply(f"{text}50{END_CONF}").confidence is not None
+            self._parse(text).confidence is None and self._parse(f"{text}50{END_CONF}").confidence is not None
         )
 
     def _assign_roles(self, draft: Draft) -> None:
         """Tell reasoning and action from tags. A reply with no action is all a matter of format."""
-        span = parse_reply(self._chat.decode(draft.tokens)).action_span
+        span = self._parse(self._chat.decode(draft.tokens)).action_span
         if span is None:
             return
 
         # The first token of the closing tag is the decision to end the action there.
-        tag, first, last = (self._token_at(draft.tokens, place) for place in (span[0] - len(ACTION), *span))
+        opening = span[0] - len(self._frame.opening.strip())
+        tag, first, last = (self._token_at(draft.tokens, place) for place in (opening, *span))
         for place, choice in enumerate(draft.choices):
             if choice.role == "tag" and (choice.index < tag or first <= choice.index <= last):
                 draft.choices[place] = replace(choice, role="reasoning" if choice.index < tag else "action")

@@ -11,6 +11,7 @@ from peft import PeftModel
 
 from ..episodes.errors import InputError
 from ..episodes.records import Provenance
+from ..episodes.reply import TAGS
 from ..episodes.turns import Turn
 from .cache import Memory
 from .chat import Chat, Context
@@ -22,6 +23,7 @@ from .packed import PackedNetwork, is_packable
 from .prompt import Prompt
 from .sampling import Draw, Question, draw
 from .settings import SamplingSettings
+from .tools import split_tools
 
 _TAG_ROOM = 32  # tokens for the tags and the number
 
@@ -71,7 +73,7 @@ class Policy:
         )
         reply_room = sampling.reasoning_tokens + sampling.reply_tokens + _TAG_ROOM
         self.chat = Chat(tokenizer, limit - reply_room, reasoning=sampling.reasoning_tokens > 0)
-        self.grammar = Grammar(self.chat, sampling)
+        self.grammar = Grammar(self.chat, sampling, prompt.frame)
 
     @cached_property
     def network(self) -> Network:
@@ -87,6 +89,9 @@ class Policy:
     def ask(
         self, context: Context, observation: str, admissible: Sequence[str] | None, steps_left: int
     ) -> Context:
+        if self.prompt.frame != TAGS and not context.messages:
+            tools, observation = split_tools(observation)
+            context = replace(context, tools=tools)
         message = self.prompt.message(observation, admissible, steps_left, first=not context.messages)
         return self.chat.ask(context, message)
 
@@ -117,11 +122,16 @@ class Policy:
         for reply, memory in zip(writing, memories, strict=True):
             reply.memory = memory
         luck = [reply.request.rng.random() for reply in writing]
-        return draw(self.network.head, states, [reply.scripted_question() for reply in writing], luck)
+        questions = [reply.scripted_question() for reply in writing]
+        if greedy := [row for row, reply in enumerate(writing) if reply.request.greedy]:
+            coldly = [replace(questions[row], temperature=0) for row in greedy]
+            for row, best in zip(greedy, draw(self.network.head, states[greedy], coldly, luck), strict=True):
+                questions[row] = replace(questions[row], scripted=best.token)
+        return draw(self.network.head, states, questions, luck)
 
     def _finish(self, reply: _Writing) -> Answer:
         tokens, request = tuple(reply.draft.tokens), reply.request
         context = self.chat.answer(reply.asked, tokens, reply.memory)
         for_update = reply.memory if self.network.frozen or self.network.tapped else None
         turn = Turn(reply.asked.tokens, tokens, tuple(reply.draft.choices), for_update)
-        return Answer(request.step(context.messages[-1], tokens), turn, context)
+        return Answer(request.step(context.messages[-1], tokens, self.prompt.frame), turn, context)

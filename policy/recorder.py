@@ -16,6 +16,7 @@ from ..episodes.errors import InputError, did_you_mean
 from ..episodes.records import Provenance
 from ..episodes.signals import KINDS, Signals
 from ..episodes.turns import Turn
+from .alignment import FindFields, field_tokens
 from .exchange import Answer, Request
 from .loading import precision
 from .policy import Policy
@@ -27,15 +28,21 @@ class Recorder:
     """A policy whose answers carry signals. It answers just as the policy alone would."""
 
     def __init__(
-        self, policy: Policy, kinds: Sequence[str], layers: Sequence[int] = (), samples: int = 4
+        self,
+        policy: Policy,
+        kinds: Sequence[str],
+        layers: Sequence[int] = (),
+        samples: int = 4,
+        find_fields: FindFields = lambda _: {},
     ) -> None:
         depth = len(policy.network.layers)
         check_kinds(kinds)
         if outside := [layer for layer in layers if not 0 <= layer < depth]:
             raise InputError(f"The model has no layer {outside[0]}. Its layers are 0 to {depth - 1}.")
         self.policy, self._kinds, self._samples = policy, kinds, samples
-        self._layers = tuple(layers or [2 * depth // 3]) if "hidden" in kinds else ()
-        policy.network.tap(range(depth) if "lens" in kinds else self._layers)
+        self._find_fields = find_fields
+        self.layers = tuple(layers or [2 * depth // 3]) if "hidden" in kinds else ()
+        policy.network.tap(range(depth) if "lens" in kinds else self.layers)
         self.seconds: Counter[str] = Counter()  # spent on each kind
 
     def provenance(self, env: str = "", split: str = "") -> Provenance:
@@ -59,6 +66,7 @@ class Recorder:
             "hidden": lambda: [self._hidden(answer) for answer in answers],
             "lens": lambda: self._lens(answers),
             "agreement": lambda: self._agreement(requests, answers),
+            "fields": lambda: [self._fields(answer) for answer in answers],
         }
         for kind in self._kinds if answers else ():
             with self._timing(kind):
@@ -80,9 +88,34 @@ class Recorder:
         }
 
     def _hidden(self, answer: Answer) -> dict[str, Any]:
-        outputs = self._outputs(answer, [_before_number(answer.turn)])[0]
-        wanted = [self.policy.network.tapped.index(layer) for layer in self._layers]
-        return {"layers": self._layers, "hidden": outputs[wanted].float().cpu().numpy()}
+        return {"layers": self.layers, "hidden": self._states(answer, [_before_number(answer.turn)])[0]}
+
+    def _fields(self, answer: Answer) -> dict[str, Any]:
+        reply, chat = answer.turn.reply, self.policy.chat
+        if not self._find_fields(answer.step.action):
+            return {}
+        prefixes = [chat.decode(reply[:count]) for count in range(len(reply) + 1)]
+        places = field_tokens(prefixes, self.policy.prompt.frame, self._find_fields)
+        edges = [edge for tokens in places.values() for edge in (tokens.start, tokens.stop)]
+        states = iter(self._states(answer, edges) if self.layers else ())
+        fields = {}
+        for name, tokens in places.items():
+            choices = [choice for choice in answer.turn.choices if choice.index in tokens]
+            fields[name] = Signals(
+                logprobs=tuple(choice.logprob for choice in choices),
+                entropies=tuple(choice.entropy for choice in choices),
+                in_action=(True,) * len(choices),
+                layers=self.layers,
+                hidden=next(states, None),
+                hidden_after=next(states, None),
+                action=chat.decode(reply[tokens.start : tokens.stop]),
+            )
+        return {"fields": fields}
+
+    def _states(self, answer: Answer, places: Sequence[int]) -> np.ndarray:
+        """[places, layers that were asked for, hidden size]"""
+        wanted = [self.policy.network.tapped.index(layer) for layer in self.layers]
+        return self._outputs(answer, places)[:, wanted].float().cpu().numpy()
 
     def _lens(self, answers: list[Answer]) -> list[dict[str, Any]]:
         """The logit lens: each layer's output through the final norm and the head, where the action was written."""
@@ -100,7 +133,11 @@ class Recorder:
         again = [
             # Spawning leaves the episode's own stream of luck as it was.
             replace(
-                request, context=replace(request.context, memory=answer.context.memory), rng=rng, script=()
+                request,
+                context=replace(request.context, memory=answer.context.memory),
+                rng=rng,
+                script=(),
+                greedy=False,
             )
             for request, answer in zip(requests, answers, strict=True)
             for rng in request.rng.spawn(self._samples)

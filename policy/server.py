@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 
 from ..episodes.errors import InputError
 from ..episodes.records import Provenance
-from ..episodes.reply import ACTION, CONF, parse_reply
+from ..episodes.reply import CONF, Frame, parse_reply
 from ..episodes.signals import Signals
 from ..episodes.turns import Turn
+from .alignment import FindFields, field_tokens
 from .chat import Context, as_roles
 from .exchange import Answer, NoAnswer, Request
 from .prompt import Prompt
@@ -32,7 +33,13 @@ _ALTERNATIVES = 20  # the most that OpenAI's API gives
 
 class ServerPolicy:
     def __init__(
-        self, url: str, model: str, prompt: Prompt, sampling: SamplingSettings, concurrency: int
+        self,
+        url: str,
+        model: str,
+        prompt: Prompt,
+        sampling: SamplingSettings,
+        concurrency: int,
+        find_fields: FindFields = lambda _: {},
     ) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.query:
@@ -44,6 +51,7 @@ class ServerPolicy:
             base_url=url, api_key=self._key or "none", max_retries=_RETRIES, timeout=_TIMEOUT
         )
         self._model, self._prompt, self._concurrency = model, prompt, concurrency
+        self._find_fields = find_fields
         self._sampling = sampling.model_copy(update={"constrained": False})
         self._logprobs: dict[str, Any] = {"logprobs": True, "top_logprobs": _ALTERNATIVES}
         self._check()
@@ -82,7 +90,10 @@ class ServerPolicy:
         while True:
             try:
                 choice = self._complete(
-                    messages, seed, self._sampling.reasoning_tokens + self._sampling.reply_tokens
+                    messages,
+                    seed,
+                    self._sampling.reasoning_tokens + self._sampling.reply_tokens,
+                    request.greedy,
                 )
                 break
             except openai.OpenAIError as error:
@@ -94,19 +105,22 @@ class ServerPolicy:
                 )  # the task and the latest turns
 
         reply = choice.message.content or ""
-        step = request.step(reply)
+        frame = self._prompt.frame
+        step = request.step(reply, frame=frame)
         tokens = (choice.logprobs and choice.logprobs.content) or []
-        signals = _signals(tokens)
-        if step.confidence is not None and (likeliest := _likeliest_number(tokens)) is not None:
+        signals = _signals(tokens, frame)
+        if step.confidence is not None and (likeliest := _likeliest_number(tokens, frame)) is not None:
             step = replace(step, confidence=likeliest)
-        signals = replace(signals, action=step.action, stated=step.confidence) if signals else None
+        if signals:
+            fields = _fields(tokens, frame, self._find_fields) if self._find_fields(step.action) else {}
+            signals = replace(signals, action=step.action, stated=step.confidence, fields=fields)
         return Answer(step, Turn((), (), ()), Context((*messages, reply)), signals)
 
-    def _complete(self, messages: tuple[str, ...], seed: int, tokens: int) -> Any:
+    def _complete(self, messages: tuple[str, ...], seed: int, tokens: int, greedy: bool = False) -> Any:
         completion = self._client.chat.completions.create(
             model=self._model,
             messages=as_roles(messages),
-            temperature=self._sampling.temperature,
+            temperature=0 if greedy else self._sampling.temperature,
             max_tokens=tokens,
             seed=seed,
             **self._logprobs,
@@ -122,15 +136,15 @@ class ServerPolicy:
         return (text.replace(self._key, "[key]") if self._key else text)[:300]
 
 
-def _signals(tokens: Sequence[Any]) -> Signals | None:
+def _signals(tokens: Sequence[Any], frame: Frame) -> Signals | None:
     """The logprobs of the reasoning and the action. Entropies are over the alternatives that the server lists."""
-    span = parse_reply("".join(token.token for token in tokens)).action_span
+    span = parse_reply("".join(token.token for token in tokens), frame).action_span
     if span is None:
         return None
     kept = [
         (token, end > span[0])
         for token, end in zip(tokens, accumulate(len(token.token) for token in tokens), strict=True)
-        if end <= span[0] - len(ACTION) or (end > span[0] and end - len(token.token) < span[1])
+        if end <= span[0] - len(frame.opening.strip()) or (end > span[0] and end - len(token.token) < span[1])
     ]
     return Signals(
         logprobs=tuple(token.logprob for token, _ in kept),
@@ -141,10 +155,22 @@ def _signals(tokens: Sequence[Any]) -> Signals | None:
     )
 
 
-def _likeliest_number(tokens: Sequence[Any]) -> float | None:
+def _fields(tokens: Sequence[Any], frame: Frame, find: FindFields) -> dict[str, Signals]:
+    """By bytes, since a token that holds part of a character has no text of its own."""
+    pieces = (bytes(token.bytes) if token.bytes else token.token.encode() for token in tokens)
+    prefixes = [prefix.decode(errors="replace") for prefix in accumulate(pieces, initial=b"")]
+    return {
+        name: Signals(
+            logprobs=tuple(tokens[place].logprob for place in places), in_action=(True,) * len(places)
+        )
+        for name, places in field_tokens(prefixes, frame, find).items()
+    }
+
+
+def _likeliest_number(tokens: Sequence[Any], frame: Frame) -> float | None:
     """A server draws the number like any other token, but its logprobs show which one was likeliest."""
     text = "".join(token.token for token in tokens)
-    span = parse_reply(text).action_span
+    span = parse_reply(text, frame).action_span
     start = text.find(CONF, span[1] if span else 0) + len(CONF)
     starts = [0, *accumulate(len(token.token) for token in tokens)]
     if start not in starts[:-2]:

@@ -1,6 +1,7 @@
 """An environment's splits, and the seats at which its episodes are played."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -20,16 +21,21 @@ class Split:
     instructions: str
     version: str
     max_steps: int
+    offers_tools: bool = False
 
 
 class Arena:
     def __init__(self, env: EnvSettings, compute: ComputeSettings) -> None:
         self._recipe = env.recipe()
         self.seats = open_seats(self._recipe, compute.batch_episodes, compute.workers, compute.env_timeout)
+        self._noted: set[str] = set()
 
     def split(self, name: str) -> Split:
         with closing(self._recipe.make(name)) as env:
-            return Split(name, env.task_ids, env.instructions, env.version, env.max_steps)
+            for note in sorted(set(env.notes) - self._noted):
+                print(note, file=sys.stderr)
+            self._noted.update(env.notes)
+            return Split(name, env.task_ids, env.instructions, env.version, env.max_steps, env.offers_tools)
 
     def each(self, method: str, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
         """Call a seat's method with each set of arguments, a core a call. A lost call gives None."""

@@ -13,6 +13,7 @@ import numpy as np
 from ..episodes.atomic import atomically
 from ..episodes.errors import InputError
 from ..episodes.jsonl import write_episodes
+from ..episodes.records import ScoreKind
 from ..estimators.base import Estimator
 from ..estimators.bertscore import load_encoder
 from ..estimators.probe import Probe
@@ -23,11 +24,13 @@ from ..evaluation.evaluate import evaluate
 from ..evaluation.metrics import auroc
 from ..evaluation.result import Evaluation, as_json
 from ..evaluation.section import Section
+from .call_baselines import CallBaselines, CallFigures
 from .configure import Overrides, load_settings
+from .marked import tools_env
 from .recorded import Recorded, record_split
 from .rollout import refuse_existing
 from .run_folder import RunFolder
-from .scorer import score_kinds
+from .scorer import field_scores, score_kinds
 from .source import Source, open_source
 
 _FITTING_SHARE = 0.7  # of the validation tasks that are played; the rest choose
@@ -40,12 +43,13 @@ class Baselines:
     fitting: Fitting
     report: Path
     estimators: Path  # the folder of fitted estimators
+    calls: CallFigures | None = None  # where the actions are tool calls
 
     def to_json(self) -> dict[str, Any]:
-        return self.evaluation.to_json() | as_json(self.fitting)
+        return self.evaluation.to_json() | as_json(self.fitting) | as_json(self.calls or {})
 
     def sections(self) -> list[Section]:
-        return [estimator_table(self.evaluation, self.fitting)]
+        return _sections(self.evaluation, self.fitting, self.calls)
 
 
 def baselines(
@@ -56,6 +60,7 @@ def baselines(
     learning_curves: bool = False,
     on_checkpoint: str | Path | None = None,
     on_env: str | Path | None = None,
+    leave_one_api_out: bool = False,
 ) -> Baselines:
     """Write the test episodes to `out` with every estimator's score, and beside it a report and the estimators.
 
@@ -71,6 +76,8 @@ def baselines(
     refuse_existing(out, report, folder)
     if target.settings.model.name != source.settings.model.name:
         raise InputError(f"{on_checkpoint} is of another base model, whose states an estimator can't read.")
+    for each in (source, target) if leave_one_api_out else ():
+        tools_env(each.settings, "test")  # refuses any other environment
     load_encoder(settings.encoder)
     as_trained = target is source and all(key.startswith(("compute.", "baselines.")) for key in overrides)
     tested = RunFolder(run).after if as_trained and source.settings.test.split == "test" else None
@@ -88,10 +95,16 @@ def baselines(
         def fitted_on(count: int) -> list[Estimator]:
             return fit_suite(seen.of(tasks[:count]), seen.of(tasks[cut:]), settings.encoder, settings.trees)
 
+        calls = None
+        if seen.offers_tools and judged.offers_tools:
+            calls = CallBaselines(source.settings, target.settings, seen, judged, tasks[:cut], tasks[cut:])
         estimators = [
-            replace(each, provenance=seen.provenance, tasks=tuple(tasks)) for each in fitted_on(cut)
+            replace(each, provenance=seen.provenance, tasks=tuple(tasks))
+            for each in (*fitted_on(cut), *(calls.fit() if calls else ()))
         ]
         scores, costs = _score(estimators, judged)
+        scores |= calls.on_new_apis() if calls and leave_one_api_out else {}
+        fields, figures = field_scores(estimators, judged.steps), calls and calls.figures(estimators, scores)
         counts = sorted({cut // part for part in (8, 4, 2, 1)}) if learning_curves else []
         suites = {count: fitted_on(count) for count in counts if len(set(seen.of(tasks[:count])[1])) == 2}
         curves = _learning_curves(suites, judged)
@@ -99,12 +112,18 @@ def baselines(
     with atomically(folder) as draft:
         for estimator in estimators:
             save_estimator(estimator, draft / f"{estimator.name}.safetensors")
-    write_episodes(out, judged.scored(scores, score_kinds(estimators)))
+    write_episodes(
+        out, judged.scored(scores, dict.fromkeys(scores, ScoreKind()) | score_kinds(estimators), fields)
+    )
     probe = next(estimator for estimator in estimators if isinstance(estimator, Probe))
     playing = 1000 * judged.seconds["play"] / len(judged.steps)
     fitting = Fitting(costs, playing, probe.layer, probe.auroc_by_layer, curves)
-    evaluation = evaluate(out, report=report, sections=lambda result: [estimator_table(result, fitting)])
-    return Baselines(evaluation, fitting, report, folder)
+    evaluation = evaluate(out, report=report, sections=lambda result: _sections(result, fitting, figures))
+    return Baselines(evaluation, fitting, report, folder, figures)
+
+
+def _sections(evaluation: Evaluation, fitting: Fitting, calls: CallFigures | None) -> list[Section]:
+    return [estimator_table(evaluation, fitting), *(calls.sections() if calls else ())]
 
 
 def _score(

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..episodes.reply import Frame
 from ..policy.prompt import Prompt
 from ..policy.settings import SamplingSettings
 from .stored import read_versioned, write_json
@@ -34,7 +35,7 @@ def read_card(folder: Path) -> Card:
     card = read_versioned(folder / CARD, FORMAT)
     return Card(
         card["model"],
-        Prompt(**card["prompt"]),
+        Prompt(**card["prompt"] | {"frame": Frame(**card["prompt"].get("frame", {}))}),
         SamplingSettings(**card["sampling"]),
         card["dtype"],
     )

@@ -7,6 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
+from ..calls.parsing import field_spans
 from ..episodes.errors import InputError
 from ..episodes.jsonl import read_episodes
 from ..episodes.records import Episode, LostEpisode, Provenance, ScoreKind
@@ -33,18 +34,25 @@ class Recorded:
     task_ids: np.ndarray
     success: np.ndarray
     seconds: dict[str, float]  # spent on each kind of signal, and to `play`
+    offers_tools: bool = False
 
     def of(self, task_ids: Sequence[str]) -> tuple[list[Signals], np.ndarray]:
         rows = np.flatnonzero(np.isin(self.task_ids, task_ids))
         return [self.steps[row] for row in rows], self.success[rows]
 
     def scored(
-        self, scores: Mapping[str, list[float | None]], kinds: Mapping[str, ScoreKind]
+        self,
+        scores: Mapping[str, list[float | None]],
+        kinds: Mapping[str, ScoreKind],
+        fields: Sequence[Mapping[str, Mapping[str, float]]],
     ) -> Iterator[Episode | LostEpisode]:
         rows = (dict(zip(scores, values, strict=True)) for values in zip(*scores.values(), strict=True))
+        by_field = iter(fields)
         for episode in self.episodes:
             if isinstance(episode, Episode):
-                steps = tuple(replace(step, scores=next(rows)) for step in episode.steps)
+                steps = tuple(
+                    replace(step, scores=next(rows), fields=next(by_field)) for step in episode.steps
+                )
                 episode = replace(episode, steps=steps, score_kinds=kinds)
             yield episode
 
@@ -58,7 +66,9 @@ def record_split(
         split = arena.split(name)
         policy = load_policy(settings, split, ranks, prompt=source.prompt)
         evenly = np.linspace(0, len(policy.network.layers) - 1, settings.baselines.layers + 1)[1:]
-        recorder = Recorder(policy, KINDS, sorted({round(layer) for layer in evenly}))
+        recorder = Recorder(
+            policy, KINDS, sorted({round(layer) for layer in evenly}), find_fields=field_spans
+        )
         if played and played.is_file():
             total = count_replayable(played, policy.provenance())
             results = replay_file(recorder, arena, split, played, settings.seed)
@@ -81,4 +91,5 @@ def record_split(
     steps = with_similarities(steps, settings.baselines.encoder)
     seconds["lens"] += perf_counter() - began
     task_ids, success = map(np.array, zip(*outcomes, strict=True))
-    return Recorded(episodes, policy.provenance(split.version, name), steps, task_ids, success, seconds)
+    provenance = policy.provenance(split.version, name)
+    return Recorded(episodes, provenance, steps, task_ids, success, seconds, split.offers_tools)

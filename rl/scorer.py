@@ -4,9 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..calls.parsing import field_spans
 from ..episodes.errors import InputError
 from ..episodes.records import Provenance, ScoreKind
+from ..episodes.signals import Signals
 from ..estimators.base import Estimator
+from ..estimators.fields import FieldScore
 from ..estimators.logprobs import STATISTICS, LogprobScore
 from ..estimators.store import load_estimator
 from ..policy.exchange import Answer, Answerer, NoAnswer, Request
@@ -38,7 +41,8 @@ class Scorer:
             estimators += [LogprobScore(name) for name in STATISTICS if name not in {*taken, "agreement"}]
         kinds = sorted({*signals, *(kind for estimator in estimators for kind in estimator.needs)})
         if kinds and isinstance(policy, Policy):
-            policy = Recorder(policy, kinds, sorted({*layers, *(n for e in estimators for n in e.layers)}))
+            wanted = sorted({*layers, *(layer for estimator in estimators for layer in estimator.layers)})
+            policy = Recorder(policy, kinds, wanted, find_fields=field_spans)
         return cls(policy, estimators)
 
     def unseen(self, task_ids: Sequence[str]) -> Sequence[str]:
@@ -63,10 +67,11 @@ class Scorer:
         scores = {
             e.name: dict(zip(seen, e.scores(list(seen.values())), strict=True)) for e in self._estimators
         }
+        fields = dict(zip(seen, field_scores(self._estimators, list(seen.values())), strict=True))
         for index, answer in answers.items():
             if isinstance(answer, Answer):
                 step = replace(answer.step, scores={name: each.get(index) for name, each in scores.items()})
-                answer = replace(answer, step=step)
+                answer = replace(answer, step=replace(step, fields=fields.get(index, {})))
             yield index, answer
 
 
@@ -75,4 +80,15 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def score_kinds(estimators: Sequence[Estimator]) -> dict[str, ScoreKind]:
-    return {"stated": ScoreKind()} | {e.name: ScoreKind("episode", e.is_probability) for e in estimators}
+    return {"stated": ScoreKind()} | {name: kind for e in estimators for name, kind in e.kinds.items()}
+
+
+def field_scores(
+    estimators: Sequence[Estimator], steps: Sequence[Signals]
+) -> list[dict[str, dict[str, float]]]:
+    """For each step: by field of its call, then by name."""
+    scores = {e.field_name: e.by_field(steps) for e in estimators if isinstance(e, FieldScore)}
+    return [
+        {field: {name: each[row][field] for name, each in scores.items()} for field in step.fields if scores}
+        for row, step in enumerate(steps)
+    ]

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..calls.parsing import field_spans
+from ..episodes.reply import TAGS
+from ..policy.exchange import Answerer
 from ..policy.loading import load_model, load_tokenizer
 from ..policy.policy import Policy
 from ..policy.prompt import Prompt
+from ..policy.tools import native_frame
 from .arena import Arena, Split
 from .progress import progress
 from .ranks import Ranks
@@ -17,13 +21,23 @@ def load_policy(
 ) -> Policy:
     model = settings.model.model_copy(update={"adapter": str(adapter)}) if adapter else settings.model
     tokenizer = load_tokenizer(model)
+    frame = native_frame(tokenizer) if split.offers_tools else TAGS
     return Policy(
         load_model(model, ranks.device, settings.seed),
         tokenizer,
-        prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling),
+        prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling, frame),
         settings.sampling,
         settings.compute.batch_tokens,
         settings.compute.cuda_graphs,
+    )
+
+
+def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | None = None) -> Answerer:
+    from ..policy.server import ServerPolicy  # its client is an extra
+
+    prompt = prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling)
+    return ServerPolicy(
+        url, settings.model.name, prompt, settings.sampling, settings.compute.server_requests, field_spans
     )
 
 

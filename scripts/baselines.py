@@ -24,6 +24,9 @@ def baselines(
     on_env: Annotated[
         str | None, typer.Option(metavar="PRESET|FILE.toml", help="Judge in this preset's environment.")
     ] = None,
+    leave_one_api_out: Annotated[
+        bool, typer.Option("--leave-one-api-out", help="On tool calls: also judge MICE on APIs new to it.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare the stated confidence with logprobs, a probe and MICE, on the same episodes."""
@@ -39,6 +42,7 @@ def baselines(
         learning_curves=learning_curves,
         on_checkpoint=on_checkpoint,
         on_env=on_env,
+        leave_one_api_out=leave_one_api_out,
     )
     show(
         result,

@@ -21,6 +21,23 @@ CHATML = (
 DROPS_REASONING = CHATML.replace(
     "m.content", "(m.content.split('</think>')[-1] if m.role == 'assistant' else m.content)"
 )
+_OFFERING = (
+    "{% if tools %}<|start|>system\nFunctions:{% for tool in tools %}{{ '\\n' }}{{ tool | tojson }}{% endfor %}"
+    "<|end|>{{ '\\n' }}{% endif %}"
+)
+
+
+def _calling(call):
+    """A template that shows the tools, and writes each call, as `f`, in this way."""
+    calls = "{% for each in m.tool_calls or [] %}{% set f = each.function %}" + call + "{% endfor %}"
+    return _OFFERING + CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
+
+
+_AS_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+HERMES = _calling("<tool_call>\n" + _AS_JSON + "\n</tool_call>")
+LLAMA = _calling(_AS_JSON.replace('"arguments"', '"parameters"'))
+MISTRAL = _calling("[TOOL_CALLS] [" + _AS_JSON[:-1] + ', "id": "{{ each.id }}"}]')
+XML_CALLS = _calling("<function={{ f.name }}>{% for key in f.arguments %}<parameter={{ key }}>{% endfor %}")
 ACTIONS = ["go north", "go south", "take key", "take key from box", "wait"]
 _TEXT = [
     *(
@@ -58,7 +75,7 @@ PLAIN = {
 
 
 @cache
-def tokenizer(kind="split", template=CHATML):
+def tokenizer(kind="split", template=CHATML, also=()):
     """`split` has a token a digit, `whole` a token a number, and `pieces` SentencePiece's leading space."""
     core = Tokenizer(models.BPE())
     if kind == "pieces":
@@ -75,7 +92,7 @@ def tokenizer(kind="split", template=CHATML):
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    core.train_from_iterator(_TEXT, trainer)
+    core.train_from_iterator([*_TEXT, *also], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
     )

@@ -1,0 +1,218 @@
+"""The commands on tool calls, with a tiny model that copies a colour and has to guess a number of coats."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from typer.testing import CliRunner
+
+import foresay
+from foresay.calls.call import Call
+from foresay.calls.parsing import parse_call
+from foresay.envs.base import Scene
+from foresay.envs.tools.env import ToolsEnv
+from foresay.episodes.errors import InputError
+from foresay.episodes.jsonl import read_episodes
+from foresay.episodes.records import ScoreKind
+from foresay.estimators.store import load_estimator
+from foresay.policy.loading import adapt
+from foresay.policy.policy import Policy
+from foresay.policy.prompt import Prompt
+from foresay.policy.settings import ModelSettings, SamplingSettings
+from foresay.policy.tools import native_frame
+from foresay.rl import call_baselines
+from foresay.rl.warm_start import to_examples
+from foresay.scripts.cli import app
+from tests import tiny
+from tests.calls.samples import write
+
+COLOURS, TOOLS = ("red", "blue"), ("paint", "spray", "stain")
+
+
+def request(number):
+    """Red always takes one coat. Blue takes a number that nothing in the request gives away."""
+    rng = np.random.default_rng(number)
+    colour, tool = COLOURS[rng.integers(2)], TOOLS[rng.integers(3)]
+    coats = 1 if colour == "red" else int(rng.integers(2, 6))
+    return {
+        "id": str(number),
+        "request": f"{number:03d} {colour}",
+        "tools": [{"name": tool, "parameters": {"required": ["colour"]}}],
+        "calls": [{"name": tool, "arguments": {"colour": colour, "coats": coats}}],
+    }
+
+
+@pytest.fixture(scope="module")
+def preset(tmp_path_factory, tiny_encoder):
+    """Its model has a Hermes-style template, and is pretrained in full to write such calls."""
+    folder = tmp_path_factory.mktemp("calls")
+    data = write(folder / "requests.jsonl", map(request, range(160)))
+    env, rng = ToolsEnv(str(data)), np.random.default_rng(0)
+    moves = [(Scene(env.reset(options={"task_id": task})[0]), env.oracle()) for task in env.task_ids]
+    words = tiny.tokenizer("split", tiny.HERMES, also=())
+    prompt = Prompt.for_game(env.instructions, 1, SamplingSettings(), native_frame(words))
+    pieces = [prompt.instructions, '{"type": "function", "function": {"name": "', *TOOLS, *COLOURS]
+    pieces += [
+        '", "description": "", "parameters": {"required": ["colour"]}}}',
+        "<tool_call>\n",
+        "\n</tool_call>",
+    ]
+    pieces += ['{"name": "', '", "arguments": {"colour": "', ', "coats": ', "Functions:", "system"]
+    words = type(words)(
+        tokenizer_object=words.backend_tokenizer, eos_token="<|end|>", chat_template=tiny.HERMES
+    )
+    words.add_tokens(pieces)  # short sequences are quick to learn and to play
+    untrained = adapt(tiny.base_model(vocabulary=len(words)), ModelSettings(name=""))
+    policy = Policy(untrained, words, prompt, SamplingSettings())
+    examples = [to_examples(policy, [move], rng)[0] for move in moves]
+    tokens, labels = (
+        pad_sequence([torch.tensor(each[key]) for each in examples], batch_first=True, padding_value=padding)
+        for key, padding in (("input_ids", 0), ("labels", -100))
+    )
+    model = tiny.base_model(vocabulary=len(words))
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for batch in rng.integers(len(examples), size=(160, 8)):
+        model(tokens[batch], labels=labels[batch]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+    model.save_pretrained(folder / "model")
+    words.save_pretrained(folder / "model")
+    (folder / "calls.toml").write_text(f"""
+model = {{ name = "{folder / "model"}", dtype = "float32", lora_rank = 4 }}
+env = {{ name = "tools", data = "{data}", held_out = 0.7, labelled = 8 }}
+sampling = {{ reply_tokens = 16 }}
+warmup = {{ steps = 2, episodes = 4 }}
+train = {{ iterations = 1, tasks = 4, attempts = 4 }}
+test = {{ tasks = 40, attempts = 1, before = false }}
+baselines = {{ attempts = 2, layers = 2, trees = 5, encoder = "{tiny_encoder}" }}
+compute = {{ workers = false }}
+log = {{ trackers = [] }}
+""")
+    return folder / "calls.toml"
+
+
+@pytest.fixture(scope="module")
+def run(preset):
+    return foresay.train(preset, preset.parent / "run").path
+
+
+@pytest.fixture(scope="module")
+def reranked(run):
+    return foresay.rerank_calls(run, run.parent / "reranked", samples=4)
+
+
+def is_right(task_id, call):
+    return call == Call(**request(int(task_id))["calls"][0])
+
+
+def test_reranking_reports_the_calls_that_it_wrote_and_the_probe_finds_the_guesses(run, reranked):
+    lines = [json.loads(line) for line in (run.parent / "reranked" / "calls.jsonl").open()]
+    pools = list(read_episodes(run.parent / "reranked" / "test.jsonl"))
+    shares = {name: each.value for name, each in reranked.exact_match.values.items()}
+    assert shares[reranked.chosen] == np.mean([is_right(e["task_id"], Call(**e["call"])) for e in lines])
+    assert shares["greedy"] == np.mean([each.success for each in pools if each.attempt == 0])
+    assert (
+        shares["pool's best"] == len({each.task_id for each in pools if each.success}) / 40 > shares["greedy"]
+    )
+    assert reranked.fields.auroc.values["probe"].low > 0.85
+    probe = load_estimator(run.parent / "reranked" / "estimators" / "call-probe.safetensors")
+    assert not set(probe.tasks) & {each["task_id"] for each in lines}
+
+
+def test_pools_are_reused_only_by_the_settings_that_made_them(run, reranked, tmp_path):
+    out = shutil.copytree(run.parent / "reranked", tmp_path / "again")
+    before = (out / "test.jsonl").stat().st_mtime_ns
+    result = CliRunner().invoke(app, f"calls rerank {run} --out {out} --samples 4 --scores logprob")
+    assert "logprob/values" in result.stdout
+    assert (out / "test.jsonl").stat().st_mtime_ns == before
+    for change in ({"samples": 2}, {"overrides": {"sampling.temperature": 0.5}}, {"layers": [0]}):
+        with pytest.raises(InputError, match="Choose another --out"):
+            foresay.rerank_calls(run, out, **{"samples": 4} | change)
+
+
+def test_a_servers_logprobs_are_enough_to_rebuild_a_call_that_it_never_wrote(preset, tmp_path):
+    from tests.rl.test_server import serving
+
+    def respond(asked, _):
+        """Greedy, it is unsure of a wrong colour. Sampling, it is unsure of a wrong number."""
+        number = asked["messages"][0]["content"].partition("Request: ")[2][:3] or "0"
+        [call] = request(int(number))["calls"]
+        colour, coats = call["arguments"].values()
+        values = [("綠", 0.1), (coats, 0.9)] if asked["temperature"] == 0 else [(colour, 0.9), (9, 0.1)]
+        pieces = [(f'<action>{{"name": "{call["name"]}", "arguments": {{"colour": "', 1), values[0]]
+        pieces += [('", "coats": ', 1), values[1], ("}}</action>", 1)]
+        tokens = [
+            {"token": bytes([byte]).decode(errors="replace"), "bytes": [byte], "logprob": math.log(chance)}
+            for text, chance in pieces
+            for byte in str(text).encode()
+        ]
+        message = {"role": "assistant", "content": "".join(str(text) for text, _ in pieces)}
+        return 200, {"choices": [{"message": message, "logprobs": {"content": tokens}}]}
+
+    with serving(respond) as url:
+        few = {"baselines.tasks": 6, "test.tasks": 4}
+        result = foresay.rerank_calls(preset, tmp_path, few, samples=1, server=url)
+    shares = {name: each.value for name, each in result.exact_match.values.items()}
+    assert result.chosen == "logprob/values"
+    assert (shares["logprob/values"], shares["logprob/call"], shares["pool's best"]) == (1, 0, 0)
+
+
+def test_baselines_score_fields_calls_and_episodes_and_a_gate_acts_on_a_calls_score(
+    run, tmp_path, monkeypatch
+):
+    fitted_on, fit_mice = [], call_baselines.fit_mice
+
+    def noting(fitting, *options):
+        fitted_on.append({call.name for step in fitting[0] if (call := parse_call(step.action))})
+        return fit_mice(fitting, *options)
+
+    monkeypatch.setattr(call_baselines, "fit_mice", noting)
+    out = tmp_path / "scored.jsonl"
+    result = foresay.baselines(run, out, {"baselines.tasks": 30}, leave_one_api_out=True)
+    assert [set(TOOLS) - names for names in fitted_on] == [{tool} for tool in TOOLS]
+    figures = json.loads(json.dumps(result.to_json(), allow_nan=False))
+    for name in ("raw", "mice-forest", "mice-logistic-new-api"):
+        evaluated = figures["estimators"][name]["all"]["etcu"]["value"]
+        assert figures["utility"]["etcu"]["values"][name]["value"] == pytest.approx(evaluated)
+    assert "Expected tool-calling utility" in result.report.read_text()
+
+    episode = next(read_episodes(out))
+    kinds = [episode.score_kinds[name] for name in ("probe", "call-probe", "field-probe")]
+    assert kinds == [ScoreKind("episode"), ScoreKind("call", probability=False), ScoreKind("field")]
+    [step] = episode.steps
+    assert step.scores["call-probe"] == min(scores["field-probe"] for scores in step.fields.values())
+
+    probe = [result.estimators / "call-probe.safetensors"]
+    foresay.rollout(run, tmp_path / "validation.jsonl", split="validation", estimators=probe)
+    gate = foresay.fit_gate(tmp_path / "validation.jsonl", score="call-probe", error_cost=1, handoff_cost=0.2)
+    gated = foresay.rollout(run, tmp_path / "gated.jsonl", estimators=probe, gate=gate)
+    assert (gate.predicts, gated.withheld > 0, gated.won > 5 * gated.failed) == ("call", True, True)
+
+    live = foresay.Agent.load(run, estimators=probe).act(step.observation)
+    assert live.fields.keys() == parse_call(live.action).fields.keys()
+
+
+def test_self_training_repeats_with_three_arms_and_its_probe_keeps_the_better_calls(run, tmp_path):
+    out = tmp_path / "self"
+    command = f"calls self-train {run} --out {out} --rounds 2 --threshold 0.6 --set test.tasks=8 --set baselines.tasks=30 --json"
+    result = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+    arms = [f"{arm}-{number}" for number in (1, 2) for arm in ("unfiltered", "logprob", "probe")]
+    assert list(result["exact_match"]["values"]) == ["base", "fine-tuned", *arms]
+    everything, likeliest, passed = (result["kept"][arm] for arm in arms[:3])
+    assert everything["calls"] > passed["calls"] == likeliest["calls"] > 0
+    assert passed["right"] / passed["calls"] > everything["right"] / everything["calls"]
+    names = ("base", "fine-tuned", "unfiltered-1", "probe-1")
+    models = [next(read_episodes(out / "episodes" / f"{name}.jsonl")).provenance.model for name in names]
+    assert len(set(models)) == 4
+    assert foresay.Agent.load(out / "probe-1").provenance.model == models[-1]
+
+
+def test_another_environment_is_refused_before_any_work(tiny_preset, tmp_path):
+    with pytest.raises(InputError, match="This works on tool calls"):
+        foresay.rerank_calls(tiny_preset, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
