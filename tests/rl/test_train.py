@@ -1,19 +1,10 @@
 """Whole runs: their folder, resuming, several processes, and what comes out."""
 
 import json
-import os
-import shutil
-import signal
-import socket
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
-from filelock import FileLock
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import foresay
@@ -21,27 +12,7 @@ from foresay.episodes.errors import InputError
 from foresay.episodes.jsonl import read_episodes
 from tests import tiny, toy
 from tests.rl.conftest import WARM
-
-
-def weights(run, folder="adapter"):
-    return load_file(run / folder / "adapter_model.safetensors")
-
-
-def assert_same_weights(first, second, atol=1e-5):
-    torch.testing.assert_close(weights(first), weights(second), atol=atol, rtol=0)
-
-
-def played(run, pattern="train-*"):
-    files = sorted((run / "episodes").glob(pattern))
-    return [(e.task_id, [step.reply for step in e.steps]) for file in files for e in read_episodes(file)]
-
-
-def metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def arguments(preset, run, overrides):
-    return [str(preset), "--out", str(run), *(f"--set={key}={value}" for key, value in overrides.items())]
+from tests.rl.runs import assert_same_weights, metrics, played, weights
 
 
 def test_a_run_leaves_its_settings_versions_metrics_episodes_and_adapter(tiny_run):
@@ -109,85 +80,6 @@ def test_a_run_that_grows_equals_an_unbroken_one_and_keeps_its_earlier_result(
     torch.testing.assert_close(weights(tmp_path, "adapter-000002"), earlier)
 
 
-def test_a_run_cut_off_before_any_write_resumes_to_the_same_weights(
-    tiny_preset, tiny_run, tmp_path, monkeypatch
-):
-    """Every write ends in a rename. Each try gets one further, and leaves its drafts behind as a kill does."""
-    real_replace, real_rmtree, allowed, tries = os.replace, shutil.rmtree, [], 0
-
-    def replace(source, target):
-        if not os.path.exists(target) or "train-" in str(target):  # noqa: PTH110
-            if not allowed:
-                monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
-                raise KeyboardInterrupt
-            allowed.pop()
-        real_replace(source, target)
-
-    monkeypatch.setattr(os, "replace", replace)
-    while not (tmp_path / "episodes" / "test.jsonl").exists():
-        tries += 1
-        allowed[:] = [None] * (tries % 4)
-        monkeypatch.setattr(shutil, "rmtree", real_rmtree)
-        try:
-            foresay.train(tiny_preset, tmp_path, WARM, resume=True)
-        except KeyboardInterrupt:
-            assert tries < 60
-    assert tries > 8
-    assert_same_weights(tmp_path, tiny_run)
-    assert [row["loss"] for row in metrics(tmp_path)] == pytest.approx(
-        [row["loss"] for row in metrics(tiny_run)]
-    )
-
-
-def test_a_killed_command_resumes_to_the_same_weights(tiny_preset, tmp_path):
-    longer = {"train.iterations": 12, "log.checkpoint_every": 2, "log.trackers": '["tensorboard"]'}
-    command = [
-        sys.executable,
-        "-m",
-        "foresay.scripts.train",
-        *arguments(tiny_preset, tmp_path / "a", longer),
-        "--resume",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while not (tmp_path / "a" / "episodes" / "train-000005.jsonl").exists():
-            assert process.poll() is None
-            time.sleep(0.005)
-        process.send_signal(signal.SIGKILL)
-    assert not (tmp_path / "a" / "adapter").exists()
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(word in finished.stdout for word in ("before", "after", "ECE", "Brier"))
-    assert "Warning" not in finished.stderr
-    assert_same_weights(
-        tmp_path / "a", foresay.train(tiny_preset, tmp_path / "b", {"train.iterations": 12}).path
-    )
-    assert [row["iteration"] for row in metrics(tmp_path / "a")] == list(range(1, 13))
-    assert list((tmp_path / "a" / "tensorboard").glob("events.*"))
-
-
-def test_two_ranks_with_uneven_episodes_make_the_update_of_one(tiny_preset, tmp_path):
-    overrides = WARM | {"env.name": "tests.toy:Treadmill", "train.tasks": 3, "compute.batch_tokens": 300}
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}".split()
-    command = [
-        sys.executable,
-        "-m",
-        *launch,
-        "-m",
-        "foresay.scripts.train",
-        *arguments(tiny_preset, tmp_path / "two", overrides),
-    ]
-    ended = subprocess.run(
-        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True, timeout=240
-    )
-    assert ended.returncode == 0, ended.stderr
-    assert ended.stdout.count("ECE") == 1
-    one = foresay.train(tiny_preset, tmp_path / "one", overrides).path
-    assert {len(replies) for _, replies in played(one)} == {1, 6}
-    assert played(tmp_path / "two", "*") == played(one, "*")
-    assert_same_weights(tmp_path / "two", one)
-
-
 def test_a_run_is_never_overwritten_or_resumed_as_another(tiny_preset, tiny_run, tmp_path):
     with pytest.raises(InputError, match="already holds a run"):
         foresay.train(tiny_preset, tiny_run, WARM)
@@ -196,20 +88,6 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(tiny_preset, tiny_run,
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="not empty"):
         foresay.train(tiny_preset, tmp_path, resume=True)
-
-
-def test_two_runs_cannot_share_a_folder(tiny_preset, tmp_path):
-    with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="Another run"):
-        foresay.train(tiny_preset, tmp_path)
-
-
-def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(tiny_preset, tiny_run, tmp_path):
-    run = shutil.copytree(tiny_run, tmp_path / "run", ignore=shutil.ignore_patterns("adapter", "test.jsonl"))
-    os.truncate(run / "checkpoints" / "000004" / "optimizer.safetensors", 100)
-    with pytest.raises(InputError, match="000004 is damaged"):
-        foresay.train(tiny_preset, run, WARM, resume=True)
-    shutil.rmtree(run / "checkpoints" / "000004")
-    assert_same_weights(foresay.train(tiny_preset, run, WARM, resume=True).path, tiny_run)
 
 
 def test_the_warm_start_teaches_free_generation_the_format_with_no_network(

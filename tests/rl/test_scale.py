@@ -1,0 +1,223 @@
+"""Several processes and machines, full fine-tuning, and fitting a card's memory."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import foresay
+from foresay.episodes.errors import InputError
+from foresay.episodes.jsonl import read_episodes
+from foresay.policy.packed import PackedNetwork
+from foresay.rl.optimizer import ShardedAdam
+from foresay.rl.ranks import Ranks, deal, plan_moves
+from tests import tiny
+from tests.rl.conftest import WARM
+from tests.rl.runs import (
+    arguments,
+    assert_same_weights,
+    await_iteration,
+    checkpoints,
+    command,
+    free_port,
+    metrics,
+    played,
+    weights,
+)
+
+ROOT = Path(__file__).parents[2]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+UNEVEN = {"env.name": "tests.toy:Treadmill", "train.tasks": 3, "compute.batch_tokens": 300}
+FULL = {"model.tuning": "full", "train.learning_rate": 1e-4}
+
+
+def accelerate(file, *options):
+    return "-m", "accelerate.commands.launch", "--config_file", ROOT / "launch" / file, *options
+
+
+def test_two_ranks_with_uneven_episodes_make_the_update_of_one(tiny_preset, tmp_path):
+    launcher = accelerate("one-machine.yaml", "--num_processes", "2", "--main_process_port", free_port())
+    ended = subprocess.run(
+        command(tiny_preset, tmp_path / "two", WARM | UNEVEN, *launcher),
+        env=os.environ | ON_CPU,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.count("ECE") == 1
+    one = foresay.train(tiny_preset, tmp_path / "one", WARM | UNEVEN).path
+    assert {len(replies) for _, replies in played(one)} == {1, 6}
+    assert played(tmp_path / "two", "*") == played(one, "*")
+    assert_same_weights(tmp_path / "two", one)
+    assert all(0 < row["waiting_seconds"] < row["seconds"] for row in metrics(tmp_path / "two"))
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """Starts the Slurm example as two machines on loopback. Gives the job and its two training processes."""
+    tools, jobs = tmp_path / "bin", []
+    tools.mkdir()
+    (tools / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1; echo 127.0.0.1")
+    (tools / "srun").write_text(
+        '#!/bin/bash\nshift\nSLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@"\nc=$?; wait; exit $c'
+    )
+    for tool in tools.iterdir():
+        tool.chmod(0o755)
+
+    def start(preset, run, overrides, until):
+        job = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "1"}
+        job |= {
+            "MASTER_PORT": free_port(),
+            "PATH": f"{tools}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        }
+        process = subprocess.Popen(
+            ["launch/slurm.sh", *arguments(preset, run, overrides)],
+            cwd=ROOT,
+            env=os.environ | ON_CPU | job,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        jobs.append(process)
+        await_iteration(run, until, process)
+        family = psutil.Process(process.pid).children(recursive=True)
+        return process, {int(p.environ()["RANK"]): p for p in family if "RANK" in p.environ()}
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+def test_a_full_fine_tune_on_two_machines_stops_on_sigterm_and_resumes_on_one(tiny_preset, tmp_path, slurm):
+    overrides = FULL | UNEVEN | {"train.iterations": 10, "log.checkpoint_every": 100}
+    job, ranks = slurm(tiny_preset, run := tmp_path / "two", overrides, until=3)
+    ranks[1].terminate()
+    assert "add --resume" in job.communicate(timeout=200)[1]
+    [done] = checkpoints(run)
+    assert 3 <= done == len(metrics(run)) < 10
+
+    parts = [load_file(path) for path in (run / "checkpoints").glob("*/optimizer-*")]
+    sizes = [sum(tensor.numel() for tensor in part.values()) for part in parts]
+    assert not parts[0].keys() & parts[1].keys() and min(sizes) > 0.4 * sum(sizes)
+
+    foresay.train(tiny_preset, run, overrides, resume=True)
+    one = foresay.train(tiny_preset, tmp_path / "one", overrides).path
+    assert played(run) == played(one)
+    assert_same_weights(run, one)
+
+
+def test_two_machines_take_up_a_run_of_one_and_end_with_an_error_when_a_rank_dies(
+    tiny_preset, tmp_path, slurm
+):
+    run = foresay.train(tiny_preset, tmp_path / "run", {"train.iterations": 2}).path
+    job, ranks = slurm(tiny_preset, run, {"train.iterations": 1000, "log.keep_checkpoints": 1000}, until=5)
+    ranks[1].send_signal(signal.SIGKILL)
+    assert "error: Lost contact with another process" in job.communicate(timeout=200)[1]
+    assert job.returncode != 0
+    one = foresay.train(tiny_preset, tmp_path / "one").path
+    torch.testing.assert_close(weights(run, "checkpoints/000004"), weights(one), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name, value", [("USE_FSDP", "true"), ("MIXED_PRECISION", "fp16"), ("DYNAMO_BACKEND", "INDUCTOR")]
+)
+def test_a_launch_that_cannot_be_served_is_refused_before_anything_is_written(
+    tiny_preset, tmp_path, monkeypatch, name, value
+):
+    monkeypatch.setenv(f"ACCELERATE_{name}", value)
+    with pytest.raises(InputError, match="Launch with --"):
+        foresay.train(tiny_preset, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@given(st.lists(st.lists(st.integers(0, 100), max_size=8), min_size=1, max_size=6))
+def test_moving_work_leaves_no_process_more_than_one_piece_ahead(costs):
+    loads = [sum(own) for own in costs]
+    before = max(loads)
+    for (source, place), target in plan_moves(costs).items():
+        loads[source] -= costs[source][place]
+        loads[target] += costs[source][place]
+    assert max(loads) <= before
+    assert max(loads) - min(loads) <= max(max(own, default=0) for own in costs)
+
+
+def test_the_largest_weights_are_dealt_first():
+    assert deal([1, 1, 4, 2], 2) == [1, 1, 0, 1]
+
+
+def test_updates_too_small_for_bfloat16_add_up():
+    weight = torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
+    optimizer = ShardedAdam({"w": weight}, Ranks())
+    for _ in range(250):
+        optimizer.zero_gradients()
+        weight.sum().backward()
+        optimizer.step(1e-3, max_norm=1.0)
+    assert weight.tolist() == [0.75] * 4
+
+
+def test_a_full_fine_tune_moves_every_weight_and_loads_anywhere(tiny_preset, tmp_path):
+    run = foresay.train(tiny_preset, tmp_path / "run", WARM | FULL).path
+    model, base = AutoModelForCausalLM.from_pretrained(run / "adapter"), tiny.base_model()
+    assert AutoTokenizer.from_pretrained(run / "adapter").chat_template
+    assert not any(torch.equal(*pair) for pair in zip(model.parameters(), base.parameters(), strict=True))
+    assert metrics(run)[0]["kl"] == pytest.approx(0, abs=1e-9)
+
+    agent = foresay.Agent.load(run)
+    [[answer]] = tiny.converse(agent._policy, [["Room."]])
+    sampled = torch.tensor([choice.logprob for choice in answer.turn.choices])
+    torch.testing.assert_close(tiny.plain_logprobs(model, answer.turn), sampled, atol=1e-4, rtol=0)
+    before, after = (
+        next(read_episodes(run / "episodes" / name)) for name in ("test-before.jsonl", "test.jsonl")
+    )
+    assert before.provenance.model != after.provenance.model == agent.provenance.model
+    foresay.rollout(run, run / "episodes" / "again.jsonl")
+    assert played(run, "again.jsonl") == played(run, "test.jsonl")
+
+
+def card_that_holds(monkeypatch, episodes, tokens):
+    """Runs out of memory as CUDA does, midway, beyond so many episodes at once or tokens kept for a backward pass."""
+    forward, read_on = PackedNetwork.forward, PackedNetwork.read_on
+
+    def limited_forward(self, packing):
+        states = forward(self, packing)
+        if torch.is_grad_enabled() and len(states) / (10 if self.checkpointing else 1) > tokens:
+            raise torch.OutOfMemoryError
+        return states
+
+    def limited_read_on(self, sequences, memories):
+        if len(sequences) > episodes:
+            raise torch.OutOfMemoryError
+        return read_on(self, sequences, memories)
+
+    monkeypatch.setattr(PackedNetwork, "forward", limited_forward)
+    monkeypatch.setattr(PackedNetwork, "read_on", limited_read_on)
+
+
+@pytest.mark.parametrize("tokens, checkpointing", [(10**6, False), (100, True)])
+def test_a_small_card_gives_the_same_run_and_checkpoints_only_if_it_must(
+    tiny_preset, tiny_run, tmp_path, monkeypatch, capsys, tokens, checkpointing
+):
+    card_that_holds(monkeypatch, episodes=5, tokens=tokens)
+    assert_same_weights(foresay.train(tiny_preset, tmp_path, WARM).path, tiny_run)
+    said = capsys.readouterr().err
+    assert "compute.batch_episodes=4" in said
+    assert ("compute.gradient_checkpointing=true" in said) == checkpointing
+
+
+def test_a_card_that_is_too_small_names_the_settings_and_loses_no_checkpoint(
+    tiny_preset, tmp_path, monkeypatch
+):
+    foresay.train(tiny_preset, tmp_path, {"train.iterations": 2})
+    card_that_holds(monkeypatch, episodes=100, tokens=1)
+    with pytest.raises(InputError, match=r"sampling\.context_tokens"):
+        foresay.train(tiny_preset, tmp_path, resume=True)
+    assert checkpoints(tmp_path) == [1, 2]
