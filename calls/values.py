@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 MAX_DEPTH = 64  # of objects and lists inside each other
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can escape one, and no tokenizer takes it
 
 
 def read_value(text: str, start: int = 0) -> tuple[Any, int]:
@@ -17,6 +19,8 @@ def read_value(text: str, start: int = 0) -> tuple[Any, int]:
         raise ValueError(too_deep) from None
     level = [value]
     for _ in range(MAX_DEPTH + 1):
+        if any(_HALF_A_CHARACTER.search(text) for each in level for text in _own_texts(each)):
+            raise ValueError("a text holds half of a character (a lone surrogate)")
         if not (level := [child for each in level for child in _children(each)]):
             return value, end
     raise ValueError(too_deep)
@@ -35,6 +39,10 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [with_texts(child, change) for child in value]
     return change(value) if isinstance(value, str) else value
+
+
+def _own_texts(value: Any) -> Any:
+    return value if isinstance(value, dict) else [value] if isinstance(value, str) else ()
 
 
 def _children(value: Any) -> Any:

@@ -80,7 +80,7 @@ def read_signals(folder: str | Path) -> dict[tuple[str, int], list[Signals | Non
 def _pack(signals: Signals, hidden: BinaryIO) -> dict[str, Any]:
     values = vars(signals) | {"fields": {name: _pack(each, hidden) for name, each in signals.fields.items()}}
     for key in _ARRAYS:
-        if (array := values[key]) is not None:
+        if (array := getattr(signals, key)) is not None:
             values[key] = {"offset": hidden.tell() // 4, "shape": array.shape}
             hidden.write(array.astype("<f4").tobytes())
     return values

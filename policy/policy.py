@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
 
 from ..episodes.errors import InputError
 from ..episodes.records import Provenance
@@ -17,7 +16,7 @@ from .cache import Memory
 from .chat import Chat, Context
 from .exchange import Answer, Request
 from .grammar import Draft, Grammar, Writer
-from .loading import adapter_digest
+from .loading import Model, adapter_digest, base_of
 from .network import Network, PlainNetwork
 from .packed import PackedNetwork, is_packable
 from .prompt import Prompt
@@ -57,7 +56,7 @@ class _Writing:
 class Policy:
     def __init__(
         self,
-        model: PeftModel,
+        model: Model,
         tokenizer: Any,
         prompt: Prompt,
         sampling: SamplingSettings,
@@ -65,7 +64,7 @@ class Policy:
         cuda_graphs: bool = True,
     ) -> None:
         self.model, self.prompt, self.sampling = model, prompt, sampling
-        self.base: Any = model.get_base_model()
+        self.base = base_of(model)
         self._batch_tokens, self._cuda_graphs = batch_tokens, cuda_graphs
         config = self.base.config.get_text_config()
         limit = min(

@@ -112,7 +112,9 @@ class ServerPolicy:
         if step.confidence is not None and (likeliest := _likeliest_number(tokens, frame)) is not None:
             step = replace(step, confidence=likeliest)
         if signals:
-            fields = _fields(tokens, frame, self._find_fields) if self._find_fields(step.action) else {}
+            written = self._find_fields(step.action)
+            fields = _fields(tokens, frame, self._find_fields) if written else {}
+            fields = fields if fields.keys() == written.keys() else {}  # its tokens spell another reply
             signals = replace(signals, action=step.action, stated=step.confidence, fields=fields)
         return Answer(step, Turn((), (), ()), Context((*messages, reply)), signals)
 

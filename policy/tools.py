@@ -58,6 +58,7 @@ def native_frame(tokenizer: Any) -> Frame:
         before, _, after = render({"content": "\N{PILCROW SIGN}"}).rpartition("\N{PILCROW SIGN}")
     except (TemplateError, TypeError, ValueError):
         return TAGS
+    before = before if called.startswith(before) else before.rstrip()  # some put a space only before text
     body = called.removeprefix(before).removesuffix(after)
     written = re.search(rf'\{{\s*"name":\s*"{_NAME}",\s*"(arguments|parameters)":.*\}}', body, re.DOTALL)
     if _NAME not in offered or not called.startswith(before) or not written:
@@ -83,7 +84,7 @@ def _type(schema: Any) -> str:
         return "any" if schema is True else json.dumps(schema)
     kinds = schema.get("type", "object" if "properties" in schema else "any")
     shapes = {"array": f"[{_type(schema.get('items', True))}]", "object": f"{{{_fields(schema)}}}"}
-    options = [shapes.get(kind, kind) for kind in (kinds if isinstance(kinds, list) else [kinds])]
+    options = [str(shapes.get(kind, kind)) for kind in (kinds if isinstance(kinds, list) else [kinds])]
     if "enum" in schema:
         options = [json.dumps(each, ensure_ascii=False) for each in schema["enum"]]
     return f"{'|'.join(options)}{_notes(schema)}{_described(schema)}"

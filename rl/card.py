@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..episodes.reply import Frame
+from ..episodes.stored import read_versioned, write_json
 from ..policy.prompt import Prompt
 from ..policy.settings import SamplingSettings
-from .stored import read_versioned, write_json
 
 if TYPE_CHECKING:
     from ..policy.policy import Policy

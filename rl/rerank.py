@@ -117,6 +117,10 @@ def rerank_calls(
     with Arena(settings.env, settings.compute) as arena:
         validation = Pools(settings, arena, "validation", settings.baselines.tasks)
         asked = Pools(settings, arena, split, settings.test.tasks if split == "test" else None)
+        for tool in (
+            t for each in (validation, asked) for item in each.env.items.values() for t in item.tools
+        ):
+            tool.takes({})  # a broken schema shows now, not after the pools are played
         policy = _policy(opened, validation.split, names, layers, server)
         layers = policy.layers if isinstance(policy, Recorder) else ()
         seen = _play(validation, policy, out, samples, layers)

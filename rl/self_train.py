@@ -85,6 +85,7 @@ def self_train(
     """
     run = None if isinstance(source, Settings) else RunFolder(source)
     run = run if run and run.settings_file.is_file() else None
+    overrides = {**(overrides or {}), "model.tuning": "lora"}  # as in any warm start
     settings, folder = load_settings(run.settings() if run else source, overrides), RunFolder(out)
     _check(settings, run, folder, rounds, threshold, score)
     with Arena(settings.env, settings.compute) as arena, TemporaryDirectory() as scratch:

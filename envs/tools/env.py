@@ -145,13 +145,13 @@ def _load(data: str, tools: str | None, _changed: int) -> tuple[list[Item], tupl
     except CallError as error:
         raise EnvError(str(error)) from None
     playable = sorted((i for i in items if i.tools and not i.undefined), key=lambda item: _hash(item.id))
-    notes = ()
+    notes: list[str] = []
     if len(playable) < len(items):
         first = next(item for item in items if not item.tools or item.undefined)
-        notes = (
+        notes.append(
             f"{data}: {len(items) - len(playable)} of {len(items)} requests, such as {first.id!r}, are left out "
-            "for lack of a tool's schema. List their `tools`, or name a file of them as env.tools.",
+            "for lack of a tool's schema. List their `tools`, or name a file of them as env.tools."
         )
     if not playable:
         raise EnvError(notes[0])
-    return playable, notes, f"{_hash(repr(playable)):012x}"
+    return playable, tuple(notes), f"{_hash(repr(playable)):012x}"

@@ -62,6 +62,7 @@ def test_the_action_and_input_form_is_read_up_to_the_end_of_its_object(name):
     ("written", "cause"),
     [
         ('{"a": 1, "a": 2}', "same key twice"),
+        ('{"a": ["\\ud83d"]}', "half of a character"),
         ('{"a": NaN}', "finite"),
         ('{"a": 1e999}', "finite"),
         ('{"a": __import__("os")}', "not valid JSON"),
@@ -70,7 +71,7 @@ def test_the_action_and_input_form_is_read_up_to_the_end_of_its_object(name):
         ('{"a": ' + "[" * 90_000, "not valid JSON"),
         ('{"a": "' + "x" * 100_000 + '"}', "characters long"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_not_strict_json_within_the_limits_is_no_call(written, cause):
     with pytest.raises(UnreadableCall, match=cause):

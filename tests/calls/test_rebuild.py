@@ -5,9 +5,11 @@ from jsonschema import validate
 
 from foresay.calls.call import Call
 from foresay.calls.errors import CallError
+from foresay.calls.read import read_items
 from foresay.calls.rebuild import STRATEGIES, Candidate, rebuild
 from foresay.calls.tools import Tool
 from tests.calls.samples import TRIP
+from tests.test_docs import blocks
 
 OPEN = [Tool.of({"name": name}) for name in "fg"]
 
@@ -82,3 +84,12 @@ def test_a_remote_reference_is_refused_and_never_fetched(monkeypatch):
 def test_a_broken_schema_is_the_users_fault_not_the_calls(schema, cause):
     with pytest.raises(CallError, match=cause):
         Tool.of({"name": "f", "parameters": schema}).takes({})
+
+
+def test_the_manuals_examples_work_as_they_stand(tmp_path, capsys):
+    [example] = blocks("tool-calls.md", "python")
+    exec(example, {})
+    assert example.endswith(f"# {capsys.readouterr().out}")
+    (tmp_path / "requests.json").write_text(blocks("tool-calls.md", "json")[0])
+    [item] = read_items(tmp_path / "requests.json")
+    assert item.tools[0].takes(item.calls[0].shortest.arguments)

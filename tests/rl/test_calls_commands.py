@@ -19,12 +19,14 @@ from foresay.episodes.errors import InputError
 from foresay.episodes.jsonl import read_episodes
 from foresay.episodes.records import ScoreKind
 from foresay.estimators.store import load_estimator
+from foresay.evaluation.section import print_sections
 from foresay.policy.loading import adapt
 from foresay.policy.policy import Policy
 from foresay.policy.prompt import Prompt
 from foresay.policy.settings import ModelSettings, SamplingSettings
 from foresay.policy.tools import native_frame
 from foresay.rl import call_baselines
+from foresay.rl.self_train import Kept
 from foresay.rl.warm_start import to_examples
 from foresay.scripts.cli import app
 from tests import tiny
@@ -199,7 +201,8 @@ def test_baselines_score_fields_calls_and_episodes_and_a_gate_acts_on_a_calls_sc
 
 def test_self_training_repeats_with_three_arms_and_its_probe_keeps_the_better_calls(run, tmp_path):
     out = tmp_path / "self"
-    command = f"calls self-train {run} --out {out} --rounds 2 --threshold 0.6 --set test.tasks=8 --set baselines.tasks=30 --json"
+    few = "--set test.tasks=8 --set baselines.tasks=30"
+    command = f"calls self-train {run} --out {out} --rounds 2 --threshold 0.6 {few} --json"
     result = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
     arms = [f"{arm}-{number}" for number in (1, 2) for arm in ("unfiltered", "logprob", "probe")]
     assert list(result["exact_match"]["values"]) == ["base", "fine-tuned", *arms]
@@ -210,6 +213,26 @@ def test_self_training_repeats_with_three_arms_and_its_probe_keeps_the_better_ca
     models = [next(read_episodes(out / "episodes" / f"{name}.jsonl")).provenance.model for name in names]
     assert len(set(models)) == 4
     assert foresay.Agent.load(out / "probe-1").provenance.model == models[-1]
+
+
+def test_requests_with_no_label_are_reranked_and_self_trained_on_and_never_graded(preset, tmp_path):
+    bare = [{key: value for key, value in request(n).items() if key != "calls"} for n in range(200, 204)]
+    data = write(tmp_path / "mixed.jsonl", [*map(request, range(80)), *bare])
+    own = {"env.data": str(data), "env.labelled": None, "test.tasks": 4}
+    result = foresay.rerank_calls(
+        preset, tmp_path / "r", own, samples=1, scores=["logprob"], split="unlabelled"
+    )
+    answered = {json.loads(line)["task_id"] for line in (tmp_path / "r" / "calls.jsonl").open()}
+    assert (answered, result.exact_match) == ({each["id"] for each in bare}, None)
+
+    trained = foresay.self_train(preset, tmp_path / "s", own, rounds=1, threshold=1)
+    assert (trained.kept["unfiltered-1"], trained.kept["probe-1"].calls) == (Kept(4, right=None), 0)
+    models = [
+        foresay.Agent.load(tmp_path / "s" / n).provenance.model
+        for n in ("fine-tuned", "probe-1", "unfiltered-1")
+    ]
+    assert models[0] == models[1] != models[2]
+    print_sections([*result.sections(), *trained.sections()])
 
 
 def test_another_environment_is_refused_before_any_work(tiny_preset, tmp_path):
