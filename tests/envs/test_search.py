@@ -1,6 +1,10 @@
 """Question answering with a search tool."""
 
 import json
+from contextlib import closing
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -13,6 +17,7 @@ from foresay.envs.recipe import EnvRecipe
 from foresay.envs.search.answers import matches
 from foresay.envs.search.corpus import passages
 from foresay.envs.seat import Seat, SeatLost
+from foresay.envs.workers import Worker
 from tests.envs.samples import NONSENSE, follow_oracle, own_cache  # noqa: F401
 
 ROWS = [
@@ -98,6 +103,29 @@ def test_a_service_is_held_to_the_count_and_length_and_its_failure_loses_the_epi
         seat.send("step", f"search: {query}")
         with pytest.raises(SeatLost, match=error):
             seat.receive()
+
+
+def test_the_manuals_service_plays_in_a_worker_and_loses_the_episode_once_it_is_down(data, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "search-and-code.md").read_text()
+    (data / "my_search.py").write_text(page.partition("```python\n")[2].partition("```")[0])
+    (data / "hits").write_text(json.dumps([{"text": "Owls hoot."}]))
+    monkeypatch.syspath_prepend(data)
+    worker = Worker(EnvRecipe.find("search", {"data": data, "service": "my_search:search"}), timeout=120)
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=data))
+    monkeypatch.setenv("SEARCH_URL", f"http://127.0.0.1:{server.server_port}/hits")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with closing(worker), server:
+        worker.send("reset", "train", "7", 0)
+        worker.receive()
+        worker.send("step", "search: owls & larks")
+        server.timeout = 60
+        server.handle_request()
+        assert worker.receive().text == "[1] Owls hoot."
+        (data / "hits").unlink()
+        worker.send("step", "search: owls")
+        server.handle_request()
+        with pytest.raises(SeatLost, match="HTTP Error 404"):
+            worker.receive()
 
 
 @pytest.mark.parametrize(
