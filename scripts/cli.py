@@ -4,12 +4,14 @@ import typer
 
 from .ablate import ablate
 from .baselines import baselines
+from .calls import calls
 from .data import data
 from .designs import designs
 from .errors import run_plainly
 from .evaluate import evaluate
 from .foresight import foresight
 from .gate import gate
+from .overconfidence import overconfidence
 from .rollout import rollout
 from .train import train
 
@@ -28,6 +30,8 @@ app.command()(baselines)
 app.command()(foresight)
 app.command()(designs)
 app.command()(ablate)
+app.command()(overconfidence)
+app.add_typer(calls, name="calls")
 app.command()(data)
 
 
