@@ -85,8 +85,6 @@ def baselines(
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".signals-", dir=out.parent) as scratch:
         seen = record_split(source, "validation", settings.tasks, settings.attempts, Path(scratch))
-        test = target.settings.test
-        judged = record_split(target, "test", test.tasks, test.attempts, Path(scratch), tested)
         # Shuffled, since a split's tasks often come sorted by kind.
         tasks = np.random.default_rng(source.settings.seed).permutation(np.unique(seen.task_ids)).tolist()
         cut = round(_FITTING_SHARE * len(tasks))
@@ -95,12 +93,15 @@ def baselines(
         def fitted_on(count: int) -> list[Estimator]:
             return fit_suite(seen.of(tasks[:count]), seen.of(tasks[cut:]), settings.encoder, settings.trees)
 
+        suite = fitted_on(cut)  # first, since it refuses episodes that all ended alike
+        test = target.settings.test
+        judged = record_split(target, "test", test.tasks, test.attempts, Path(scratch), tested)
         calls = None
         if seen.offers_tools and judged.offers_tools:
             calls = CallBaselines(source.settings, target.settings, seen, judged, tasks[:cut], tasks[cut:])
         estimators = [
             replace(each, provenance=seen.provenance, tasks=tuple(tasks))
-            for each in (*fitted_on(cut), *(calls.fit() if calls else ()))
+            for each in (*suite, *(calls.fit() if calls else ()))
         ]
         scores, costs = _score(estimators, judged)
         scores |= calls.on_new_apis() if calls and leave_one_api_out else {}
