@@ -14,6 +14,7 @@ from .atomic import atomically
 from .errors import InputError
 from .records import Episode, LostEpisode
 from .source import Source, as_text, read_lines, read_whole, uncompressed_name
+from .stored import check_format
 
 FORMAT = 1
 
@@ -67,13 +68,6 @@ def as_episode(record: Record, source: Source, number: int) -> Episode | LostEpi
                 number, f"confidence {step.confidence} is not between 0 and 1. Write 85% as 0.85."
             )
     return episode
-
-
-def check_format(found: object, readable: int, what: str) -> None:
-    if found not in (readable, str(readable)):
-        raise InputError(
-            f"this is {what} format {found!r:.20}, and this foresay reads {readable}. Upgrade foresay."
-        )
 
 
 def is_lost(record: Record) -> bool:

@@ -11,8 +11,9 @@ import numpy as np
 
 from .atomic import atomically
 from .errors import InputError
-from .jsonl import check_format, read_records
+from .jsonl import read_records
 from .records import Episode
+from .stored import check_format
 
 FORMAT = 1
 KINDS = ("logprobs", "hidden", "lens", "agreement", "fields")

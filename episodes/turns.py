@@ -19,6 +19,7 @@ class Choice:
     entropy: float  # of that distribution
     options: tuple[int, ...] | None = None  # the tokens allowed here; None for the whole vocabulary
     values: tuple[float, ...] = ()  # in a number: the confidence that each option stands for
+    logprobs: tuple[float, ...] = ()  # in a number: of each option
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 
 from ..episodes.atomic import atomically
 from ..episodes.errors import InputError
-from ..episodes.jsonl import check_format
 from ..episodes.records import Provenance
+from ..episodes.stored import check_format
 from .base import Estimator
 from .fields import FieldScore
 from .logprobs import LogprobScore, RawConfidence, Stated

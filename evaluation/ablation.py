@@ -8,23 +8,32 @@ from typing import Any
 
 import numpy as np
 
+from ..episodes.jsonl import read_episodes
 from ..episodes.read import read_log
 from .resampling import Estimate, Measure, difference
 from .result import as_json
+from .retries import retry_gain
 from .runs import Run, runs_of
 from .section import Section
 
 FORMAT = 1
+STOP_BELOW = 0.3
 _FIGURES = {
     "brier": ("all", "brier", "Brier score"),
     "ece": ("all", "ece", "ECE"),
     "early_auroc": ("early", "auroc", "Early AUROC"),
     "early_auroc_depth_matched": ("early", "auroc_depth_matched", "Early, depth-matched"),
 }
-_TABLES = (("success", "brier", "ece"), ("brier_skill", "early_auroc", "early_auroc_depth_matched"))
-_LABELS = {"success": "Success", "brier_skill": "Brier skill"} | {
-    key: label for key, (*_, label) in _FIGURES.items()
-}
+_TABLES = (
+    ("success", "retry_gain"),
+    ("brier", "brier_skill", "ece"),
+    ("early_auroc", "early_auroc_depth_matched"),
+)
+_LABELS = {
+    "success": "Success",
+    "brier_skill": "Brier skill",
+    "retry_gain": "Gain from stopping to retry",
+} | {key: label for key, (*_, label) in _FIGURES.items()}
 
 Figures = Mapping[str, Mapping[str, Estimate]]  # by arm and figure
 
@@ -56,7 +65,9 @@ class Ablation:
         ]
 
 
-def compare_arms(arms: Mapping[str, Sequence[Path]], resamples: int = 1000) -> Ablation:
+def compare_arms(
+    arms: Mapping[str, Sequence[Path]], stop_below: float = STOP_BELOW, resamples: int = 1000
+) -> Ablation:
     """Each arm has its runs in order of seed, and one arm is the `control`."""
     runs = {
         arm: [runs_of(read_log(path), arm, True, resamples, 0)[0] for path in paths]
@@ -79,7 +90,7 @@ def compare_arms(arms: Mapping[str, Sequence[Path]], resamples: int = 1000) -> A
 
     measured = {}
     for arm, each in runs.items():
-        figures = [_figures(run.on_tasks(shared)) for run in each]
+        figures = [_figures(run.on_tasks(shared), stop_below) for run in each]
         measured[arm] = {key: over_seeds([seed[key] for seed in figures]) for key in figures[0]}
     return Ablation(
         arms={
@@ -98,11 +109,13 @@ def compare_arms(arms: Mapping[str, Sequence[Path]], resamples: int = 1000) -> A
     )
 
 
-def _figures(run: Run) -> dict[str, Measure]:
+def _figures(run: Run, stop_below: float) -> dict[str, Measure]:
     figures: dict[str, Measure] = dict.fromkeys([*_FIGURES, "brier_skill"], "no confidence could be read")
     if stated := run.scores.get("stated"):
         figures |= {key: stated[window][metric] for key, (window, metric, _) in _FIGURES.items()}
         brier, constant = figures["brier"], run.baselines_beside("stated")["constant"]["all"]["brier"]
         if not isinstance(brier, str) and not isinstance(constant, str):
             figures["brier_skill"] = 1 - brier / np.where(constant > 0, constant, np.nan)
+    episodes, task_ids = read_episodes(run.log.source.path), run.log.task_ids.to_list()
+    figures["retry_gain"] = retry_gain(episodes, task_ids, run.steps.tasks, stop_below)
     return {"success": run.success_draws, **figures}

@@ -10,11 +10,11 @@ from typing import Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from ..episodes.atomic import atomically
 from ..episodes.errors import InputError
-from ..episodes.jsonl import check_format, describe, parse_json
+from ..episodes.jsonl import describe, parse_json
 from ..episodes.records import Event, Provenance
 from ..episodes.source import as_text, read_whole
+from ..episodes.stored import check_format, write_json
 from .resampling import Estimate
 from .windows import WINDOWS, Window
 
@@ -119,8 +119,7 @@ class Gate:
         return {"format": FORMAT, **_ADAPTER.dump_python(self, mode="json")}
 
     def save(self, path: str | PathLike[str]) -> None:
-        with atomically(Path(path)) as draft:
-            draft.write_text(json.dumps(self.to_json(), indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        write_json(Path(path), self.to_json())
 
     @staticmethod
     def load(path: str | PathLike[str]) -> "Gate":

@@ -30,7 +30,10 @@ class Draft:
     def add(
         self, draw: Draw, role: Role, options: tuple[int, ...] | None = None, values: tuple[float, ...] = ()
     ) -> None:
-        self.choices.append(Choice(len(self.tokens), role, draw.logprob, draw.entropy, options, values))
+        logprobs = draw.logprobs if values else ()
+        self.choices.append(
+            Choice(len(self.tokens), role, draw.logprob, draw.entropy, options, values, logprobs)
+        )
         self.tokens.append(draw.token)
 
 

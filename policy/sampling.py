@@ -26,6 +26,7 @@ class Draw:
     token: int
     logprob: float
     entropy: float
+    logprobs: tuple[float, ...] = ()  # of each option, if the question had any
 
 
 def distributions(head: Head, states: Tensor, questions: Sequence[Question]) -> Tensor:
@@ -71,9 +72,12 @@ def draw(head: Head, states: Tensor, questions: Sequence[Question], luck: Sequen
         picked = logprobs.gather(1, picks)[:, 0]
         if not torch.isfinite(picked).all():
             raise FloatingPointError("The model's logits are not finite. Check its weights, or use float32.")
-        for row, pick, logprob, entropy in zip(
-            rows, picks[:, 0].tolist(), picked.tolist(), entropies.tolist(), strict=True
+        tables = logprobs.tolist() if asked[0].options else [[]] * len(rows)
+        for row, pick, logprob, entropy, table in zip(
+            rows, picks[:, 0].tolist(), picked.tolist(), entropies.tolist(), tables, strict=True
         ):
-            options = questions[row].options
-            draws[row] = Draw(options[pick] if options else pick, logprob, entropy)
+            options = questions[row].options or ()
+            draws[row] = Draw(
+                options[pick] if options else pick, logprob, entropy, tuple(table[: len(options)])
+            )
     return [draws[row] for row in range(len(questions))]

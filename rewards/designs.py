@@ -1,6 +1,6 @@
 """Reward designs: what a stated confidence earns, and how that reaches the weights.
 
-An exact design raises the number's expected reward, and touches no other token. A sampled one draws the
+An exact design learns from every number's reward, and touches no other token. A sampled one draws the
 number, adds its reward to the outcome, and gives the sum's advantage to every token of the reply.
 """
 
@@ -30,6 +30,7 @@ Reward = Callable[[float, bool, Peers], float]  # of the confidence, the episode
 class Design:
     reward: Reward
     exact: bool = False
+    by_expectation: bool = False  # an exact design that follows the expected reward's own gradient
 
 
 def _sigmoid(x: float) -> float:
@@ -68,6 +69,8 @@ def _exact(rule: Callable[[float, bool], float]) -> Design:
 
 DESIGNS: dict[str, Design] = {
     **{name: _exact(rule) for name, rule in RULES.items()},
+    # arXiv:2508.18847
+    "conftuner": Design(lambda c, y, _: brier(c, y), exact=True, by_expectation=True),
     # arXiv:2610.18614
     "paper": Design(lambda c, y, _: brier(c, y) + 0.1 * _spread(c)),
     "paper-no-bonus": Design(lambda c, y, _: brier(c, y)),

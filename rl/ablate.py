@@ -11,13 +11,13 @@ from queue import SimpleQueue
 import torch
 
 from ..episodes.errors import InputError
-from ..evaluation.ablation import Ablation, compare_arms
+from ..episodes.stored import write_json
+from ..evaluation.ablation import STOP_BELOW, Ablation, compare_arms
 from ..evaluation.evaluate import evaluate
 from .configure import Overrides, load_settings
 from .ranks import Ranks
 from .run_folder import RunFolder, as_stored
 from .settings import Settings
-from .stored import write_json
 from .train import check_settings, train
 
 # Arms may differ in how they learn, but not in their tasks, their budget or their start.
@@ -25,6 +25,7 @@ _OWN = (
     "reward.",
     "train.learning_rate",
     "train.advantage",
+    "train.averaging",
     "train.kl",
     "train.clip",
     "train.epochs",
@@ -40,10 +41,12 @@ def ablate(
     overrides: Overrides | None = None,
     *,
     jobs: int | None = None,
+    stop_below: float = STOP_BELOW,
 ) -> Ablation:
     """Train every arm that `out` doesn't hold yet, and write `results.json` and `report.html` there.
 
     An override named `DESIGN/key` is for that design alone. `jobs` arms run at once: by default, one a GPU.
+    `stop_below` is the confidence under which an attempt would be dropped for a retry.
     """
     out, overrides = Path(out).resolve(), overrides or {}
     base = load_settings(source, {key: value for key, value in overrides.items() if "/" not in key})
@@ -71,7 +74,7 @@ def ablate(
     jobs = jobs or len(gpus) or 1
     _run_all({start.path: untrained}, jobs, gpus)
     _run_all(runs, jobs, gpus)
-    result = compare_arms({"untrained": [start.path], **folders})
+    result = compare_arms({"untrained": [start.path], **folders}, stop_below)
     write_json(out / "results.json", result.to_json())
     first_seeds = [each[0] for each in folders.values()]
     evaluate(*first_seeds, start.path, report=out / "report.html", sections=lambda _: result.sections())

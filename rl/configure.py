@@ -16,6 +16,8 @@ from .run_folder import read_settings
 from .settings import Settings
 
 Overrides = Mapping[str, Any]  # by dotted name, such as {"train.iterations": 20}
+# Made absolute, since a run has to find its files again from anywhere.
+_PATHS = ("model.name", "model.adapter", "env.data", "env.tools", "offline.data")
 
 
 def presets() -> dict[str, Path]:
@@ -70,8 +72,7 @@ def _validate(table: dict[str, Any], overrides: Overrides, source: str) -> Setti
         holder[name] = value
         if value is None:
             del holder[name]
-    for section, name in (("model", "name"), ("model", "adapter"), ("env", "data"), ("offline", "data")):
-        # A run has to find its folders again from anywhere.
+    for section, _, name in (key.partition(".") for key in _PATHS):
         value = table[section].get(name) if isinstance(table.get(section), dict) else None
         if isinstance(value, str) and (path := Path(value).expanduser()).exists():
             table[section][name] = str(path.resolve())

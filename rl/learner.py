@@ -15,9 +15,10 @@ from ..policy.loading import trainable
 from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
 from ..policy.tree import grow_tree
+from .centring import centre_errors
 from .credit import Row
 from .judge import Judge
-from .losses import clipped_loss, kl_loss, number_loss
+from .losses import clipped_loss, expected_loss, kl_loss, regression_loss
 from .memory import economise_update, within_memory
 from .optimizer import ShardedAdam
 from .ranks import Ranks
@@ -40,6 +41,8 @@ class Learner:
         """Update on this process's rows and, through their gradients, the others'. `episodes` counts them all."""
         train = self.settings.train
         rate = train.learning_rate * (1 - 0.9 * min(iteration / (train.decay_iterations or float("inf")), 1))
+        if self.settings.regresses_numbers:
+            rows = centre_errors(rows, self.settings.reward.entropy, self.ranks)
         rows = self._evened_out(rows) if self.ranks.count > 1 else rows
 
         tally: Counter[str] = Counter()
@@ -48,6 +51,8 @@ class Learner:
             work = partial(self.accumulate, rows, episodes), partial(economise_update, self.policy.network)
             tally.update(self.ranks.apart(partial(within_memory, *work), may_stop=epoch == 0))
             norms.append(self._step(rate, iteration))
+        # Early on the mean is of fewer iterations, so that it doesn't keep the first weights.
+        self.optimizer.average(max(4 / (iteration + 4), 1 / train.averaging))
         tally = self.ranks.total(tally)
 
         def per(name: str, count: str) -> float | None:
@@ -62,6 +67,11 @@ class Learner:
             "grad_norm": max(norms),
             "learning_rate": rate,
         }
+
+    def settle(self) -> None:
+        """End training: the policy takes the running mean of its weights."""
+        self.optimizer.settle()
+        self.policy.network.cache.forget()
 
     def accumulate(self, rows: Sequence[Row], episodes: int) -> Counter[str]:
         """Leave this process's part of the gradient in the weights' `grad`.
@@ -113,6 +123,7 @@ class Learner:
         table = as_tensor([payoff + (0.0,) * (width - len(payoff)) for payoff in payoffs if payoff])
 
         for_actions, clipped = clipped_loss(acted, sampled[~is_number], advantages[~is_number], train.clip)
+        number_loss = regression_loss if self.settings.regresses_numbers else expected_loss
         for_numbers = number_loss(numbers, table.view_as(numbers), reward.entropy)
         weights = as_tensor([row.weight for row in rows for payoff in row.payoffs if payoff])
         kl = as_tensor(0.0) if reference is None else kl_loss(acted, reference[~is_number]).sum()

@@ -1,4 +1,4 @@
-"""AdamW, with each weight's state kept by one process alone."""
+"""AdamW and a running mean of the weights, with each weight's state kept by one process alone."""
 
 from collections.abc import Mapping
 from math import isfinite, sqrt
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .ranks import Ranks, deal
 
-_PRECISE = "weight"  # among a weight's state: its float32 value, of which the model's own may be a rounding
+# Among a weight's state: its float32 value, of which the model's own may be a rounding, and its running mean.
+_PRECISE, _MEAN = "weight", "mean"
 
 
 class ShardedAdam:
@@ -25,6 +26,7 @@ class ShardedAdam:
             for (name, weight), owner in zip(weights.items(), self._owners, strict=True)
             if owner == ranks.index
         }
+        self._means = {name: precise.clone() for name, precise in self.owned.items()}
         self._adam = torch.optim.AdamW([{"params": list(self.owned.values())}], weight_decay=0.0, fused=True)
         for weight in weights.values():
             weight.grad_dtype = torch.float32  # type: ignore
@@ -47,17 +49,26 @@ class ShardedAdam:
             torch.nn.utils.clip_grads_with_norm_(self.owned.values(), max_norm, torch.tensor(norm))
             self._adam.param_groups[0]["lr"] = learning_rate
             self._adam.step()
-            self._publish()
+            self._publish(self.owned)
         for weight in (*weights, *self.owned.values()):
             weight.grad = None
         return norm
+
+    def average(self, share: float) -> None:
+        """Move each weight's running mean this share of the way to the weight."""
+        for name, precise in self.owned.items():
+            self._means[name].lerp_(precise, share)
+
+    def settle(self) -> None:
+        """Give the model the running means, once training is over."""
+        self._publish(self._means)
 
     def state(self) -> dict[str, Tensor]:
         """This process's part, as `weight's name/what`. Any number of processes can take the parts up."""
         state = {}
         for name, precise in self.owned.items():
             state |= {f"{name}/{what}": value for what, value in self._adam.state[precise].items()}
-            state[f"{name}/{_PRECISE}"] = precise
+            state |= {f"{name}/{_PRECISE}": precise, f"{name}/{_MEAN}": self._means[name]}
         return state
 
     def load(self, state: Mapping[str, Tensor]) -> None:
@@ -68,11 +79,12 @@ class ShardedAdam:
             by_name.setdefault(name, {})[what] = value
         for name, precise in self.owned.items():
             precise.copy_(by_name[name].pop(_PRECISE, precise))  # if absent, the adapter's file had it
+            self._means[name].copy_(by_name[name].pop(_MEAN, precise))
         moments = dict(enumerate(by_name[name] for name in self.owned))
         self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
-        self._publish()
+        self._publish(self.owned)
 
-    def _publish(self) -> None:
-        for name, precise in self.owned.items():
-            self._weights[name].detach().copy_(precise)
+    def _publish(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self._weights[name].detach().copy_(value)
         self._ranks.copy_from([weight.detach() for weight in self._weights.values()], self._owners)

@@ -12,12 +12,12 @@ from typing import Any
 from ..envs.quiz import parse_action
 from ..episodes.errors import InputError
 from ..episodes.jsonl import read_episodes
+from ..episodes.stored import read_versioned, write_json
 from ..evaluation.overconfidence import FORMAT, Comparison, Overconfidence, compare_setups
 from .configure import Overrides
 from .rollout import rollout
 from .settings import Settings
 from .source import open_source
-from .stored import read_versioned, write_json
 
 _VERBS = {"search": "search", "maths": "python"}  # of each environment's tool
 _SET_HERE = ("env.name", "env.tool", "env.noise")

@@ -14,7 +14,6 @@ from ..episodes.signals import signal_writer
 from ..episodes.turns import Attempt
 from ..evaluation.gate import Gate
 from ..policy.exchange import Answerer
-from ..policy.prompt import Prompt
 from ..policy.recorder import check_kinds
 from .arena import Arena, Split
 from .configure import Overrides
@@ -25,7 +24,7 @@ from .ranks import Ranks
 from .replay import count_replayable, replay_file
 from .scorer import Scorer
 from .seeds import Seed, judged_tasks
-from .serving import load_policy, prepare_tasks
+from .serving import load_policy, load_server, prepare_tasks
 from .settings import Settings
 from .source import Source, open_source
 
@@ -158,12 +157,7 @@ def _policy(source: Source, split: Split, server: str | None) -> Answerer:
     settings = source.settings
     if server is None:
         return load_policy(settings, split, Ranks(), prompt=source.prompt)
-    from ..policy.server import ServerPolicy  # its client is an extra
-
-    prompt = source.prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling)
-    return ServerPolicy(
-        server, settings.model.name, prompt, settings.sampling, settings.compute.server_requests
-    )
+    return load_server(settings, split, server, source.prompt)
 
 
 def _check(

@@ -11,10 +11,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..episodes.errors import InputError
+from ..episodes.stored import read_versioned, write_json
 from .settings import Settings
-from .stored import read_versioned, write_json
 
-FORMAT = 1
+FORMAT = 2
 _PACKAGES = ("foresay", "torch", "transformers", "peft", "trl", "accelerate", "gymnasium")
 
 
@@ -23,7 +23,13 @@ def as_stored(settings: Settings) -> dict[str, Any]:
 
 
 def read_settings(path: Path) -> Settings:
-    return Settings.model_validate(read_versioned(path, FORMAT)["settings"])
+    stored = read_versioned(path, FORMAT)
+    settings = stored["settings"]
+    if stored["format"] == 1:  # it kept the last weights, and its `brier` followed the expected reward
+        settings["train"]["averaging"] = 1
+        if settings["reward"]["design"] == "brier":
+            settings["reward"]["design"] = "conftuner"
+    return Settings.model_validate(settings)
 
 
 class RunFolder:

@@ -15,9 +15,9 @@ class EnvSettings(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str = "textworld"
-    """`textworld`, `alfworld`, `webshop`, `module:Class` or a Gymnasium id."""
+    """`textworld`, `alfworld`, `webshop`, `search`, `maths`, `tools`, `module:Class` or a Gymnasium id."""
     data: str | None = None
-    """The folder of the environment's files."""
+    """The environment's file or folder."""
     max_steps: int | None = Field(default=None, ge=1)
     """An episode that is still going after this many steps has failed. Unset: the environment's own limit."""
 
@@ -49,6 +49,8 @@ class TrainSettings(Section):
     """AdamW's, with no weight decay."""
     decay_iterations: int | None = Field(default=None, ge=1)
     """The learning rate falls to a tenth over this many iterations, and stays there. Unset: constant."""
+    averaging: int = Field(default=20, ge=1)
+    """The trained agent is a running mean of the weights over about this many iterations. 1 takes the last."""
     clip: float = Field(default=0.2, gt=0)
     """A token stops earning once its probability has moved by this share since it was sampled."""
     kl: float = Field(default=0.0, ge=0)
@@ -62,7 +64,7 @@ class RewardSettings(Section):
     """A [reward design](designs.md), or your own as `module:function`."""
     weight: float = Field(default=1.0, gt=0)
     """Of the confidence's reward, entropy included, against the outcome's."""
-    entropy: float = Field(default=0.05, ge=0)
+    entropy: float = Field(default=0.15, ge=0)
     """The bonus that keeps the distribution over numbers from settling early. For exact designs."""
     format: float = Field(default=0.2, ge=0)
     """The reward for a readable confidence, which goes to freely written tags."""
@@ -158,6 +160,12 @@ class Settings(Section):
     def draws_numbers(self) -> bool:
         """Whether training samples the number. The control never does, whatever the design."""
         return not self.control and not find_design(self.reward.design).exact
+
+    @property
+    def regresses_numbers(self) -> bool:
+        """Whether the number's loss is least squares. With no entropy, that would have no optimum."""
+        design = find_design(self.reward.design)
+        return design.exact and not (self.control or design.by_expectation) and self.reward.entropy > 0
 
     def flat(self) -> dict[str, Any]:
         """Every value, by its dotted name."""

@@ -2,7 +2,7 @@
 
 This is GRPO with these departures. Advantages are not divided by a deviation, nor losses by a length.
 An episode is one sequence, whose tokens earn by their role (credit.py). The confidence is not sampled
-and reinforced: its expected score is known exactly, and is raised directly (losses.py).
+and reinforced: the score of every number is known, and all are learnt at once (losses.py).
 
 Each stage leaves its result in the run's folder, whole or not at all, and a resumed run skips those it finds.
 """
@@ -152,6 +152,7 @@ def _reinforce(course: Course, learner: Learner, run: RunFolder) -> None:
             if number % settings.log.checkpoint_every == 0 or number == total:
                 save_checkpoint(run.checkpoints, saved := number, learner)
         ranks.apart(lambda: None)  # a signal may have come during the last update
+    learner.settle()
 
 
 def _test(course: Course, policy: Policy, path: Path, label: str) -> None:

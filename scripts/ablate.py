@@ -17,6 +17,9 @@ def ablate(
     designs: Annotated[str, typer.Option(metavar="A,B", help="See foresay designs.")],
     seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each design, and of the control.")] = 3,
     jobs: Annotated[int | None, typer.Option(help="Runs at once. By default, one a GPU.")] = None,
+    stop_below: Annotated[
+        float, typer.Option(min=0, max=1, help="Count the gain from retrying at a confidence below this.")
+    ] = 0.3,
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
@@ -26,5 +29,13 @@ def ablate(
     from ..rl.configure import parse_overrides
 
     quieten_libraries()
-    result = ablate(source, out, comma_list(designs, str), seeds, parse_overrides(assignments), jobs=jobs)
+    result = ablate(
+        source,
+        out,
+        comma_list(designs, str),
+        seeds,
+        parse_overrides(assignments),
+        jobs=jobs,
+        stop_below=stop_below,
+    )
     show(result, lambda _: print_sections(result.sections()), as_json, wrote=out / "report.html")

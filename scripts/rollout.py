@@ -24,7 +24,7 @@ def rollout(
     ] = None,
     estimators: Estimators = None,
     signals: Annotated[
-        str, typer.Option(metavar="A,B", help="Record logprobs, hidden, lens or agreement.")
+        str, typer.Option(metavar="A,B", help="Record logprobs, hidden, lens, agreement or fields.")
     ] = "",
     layers: Annotated[str, typer.Option(metavar="I,J", help="Whose hidden states to record, from 0.")] = "",
     replay: Annotated[

@@ -10,6 +10,7 @@ import foresay
 from foresay.episodes.errors import InputError
 from foresay.episodes.signals import read_signals
 from foresay.estimators.store import load_estimator
+from foresay.rl.run_folder import RunFolder, read_settings
 from tests.estimators.test_estimators import simulate
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -31,9 +32,23 @@ def test_a_run_of_format_1_is_evaluated_served_and_trained_on(run):
     assert [json.loads(line)["iteration"] for line in (run / "metrics.jsonl").open()] == [1, 2]
 
 
+def test_a_run_of_format_1_keeps_the_objective_that_it_was_trained_with(run):
+    settings = RunFolder(run).settings()
+    assert (settings.reward.design, settings.reward.entropy, settings.train.averaging) == (
+        "conftuner",
+        0.05,
+        1,
+    )
+
+
+def test_settings_of_format_2_open():
+    settings = read_settings(SAMPLES / "settings-v2.json")
+    assert (settings.reward.design, settings.reward.entropy, settings.train.averaging) == ("brier", 0.15, 20)
+
+
 @pytest.mark.parametrize("file", ["settings.json", "adapter/agent.json"])
 def test_a_newer_run_is_refused(run, file, tmp_path):
-    (run / file).write_text((run / file).read_text().replace('"format": 1', '"format": 2', 1))
+    (run / file).write_text((run / file).read_text().replace('"format": 1', '"format": 3', 1))
     with pytest.raises(InputError, match="Upgrade foresay"):
         foresay.rollout(run, tmp_path / "out.jsonl")
 

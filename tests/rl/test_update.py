@@ -2,19 +2,24 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import pad
+from torch.nn.utils import parameters_to_vector
 
 from foresay.episodes.records import Episode
 from foresay.episodes.turns import Attempt, Group
+from foresay.policy.sampling import IMPOSSIBLE
 from foresay.policy.scoring import score
 from foresay.rewards.scoring import RULES
+from foresay.rl.centring import centre_errors
 from foresay.rl.configure import load_settings
 from foresay.rl.credit import centred, credit
 from foresay.rl.learner import Learner
-from foresay.rl.losses import clipped_loss, number_loss
+from foresay.rl.losses import clipped_loss, expected_loss, regression_loss
 from foresay.rl.ranks import Ranks
 from tests import tiny
 
@@ -22,10 +27,7 @@ CONTROL = {"control": "format-only"}
 
 
 def settings_with(overrides=None):
-    return load_settings(
-        "quickstart",
-        {"reward.weight": 1.0, "reward.entropy": 0.05, "train.learning_rate": 1e-2, **(overrides or {})},
-    )
+    return load_settings("textworld-1.5b", {"train.learning_rate": 1e-2, **(overrides or {})})
 
 
 def group_of(policy, outcomes, seed=0):
@@ -102,7 +104,8 @@ def test_free_tags_earn_more_in_a_readable_reply_than_in_an_unreadable_one():
 
 @pytest.mark.parametrize("chance", [0.1, 0.5, 0.8])
 @pytest.mark.parametrize("rule", RULES.values())
-def test_the_best_distribution_over_numbers_peaks_at_the_true_chance(rule, chance):
+@pytest.mark.parametrize("number_loss", [regression_loss, expected_loss])
+def test_the_best_distribution_over_numbers_peaks_at_the_true_chance(number_loss, rule, chance):
     numbers = [tenth / 10 for tenth in range(10)]
     payoffs = torch.tensor([[rule(number, won) for number in numbers] for won in (True, False)])
     logits = torch.zeros(10, requires_grad=True)
@@ -115,6 +118,41 @@ def test_the_best_distribution_over_numbers_peaks_at_the_true_chance(rule, chanc
         optimizer.step()
     assert numbers[logits.argmax()] == chance
     assert logits.softmax(0).max() < 0.6
+
+
+def test_both_losses_on_the_number_have_the_same_optimum_and_ignore_padding():
+    payoffs = torch.rand(2, 10, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    chances = torch.tensor([0.3, 0.7], dtype=torch.float64)
+    logits = (chances @ payoffs / 0.15).requires_grad_()
+    for number_loss in (regression_loss, expected_loss):
+        losses = number_loss(logits.log_softmax(0), payoffs, 0.15)
+        assert torch.autograd.grad(losses @ chances, logits)[0].abs().max() < 1e-12
+        padded = pad(logits.log_softmax(0), (0, 3), value=IMPOSSIBLE), pad(payoffs, (0, 3))
+        torch.testing.assert_close(number_loss(*padded, 0.15), losses)
+
+
+def test_centring_damps_the_error_that_steps_share_and_keeps_what_tells_them_apart():
+    def errors(rows):
+        firsts = [next(pair for pair in zip(r.turn.choices, r.payoffs, strict=True) if pair[1]) for r in rows]
+        return np.array([0.15 * np.array(choice.logprobs) - payoffs for choice, payoffs in firsts])
+
+    rows = credit(group_of(tiny.policy(), [1, 0, 1, 1, 0]), settings_with())
+    rows = [replace(row, weight=1 + place % 2) for place, row in enumerate(rows)]
+    before, after = errors(rows), errors(centre_errors(rows, 0.15, Ranks()))
+    shared = np.average(before, axis=0, weights=[row.weight for row in rows])
+    assert after == pytest.approx(before - 0.95 * shared)
+
+
+@pytest.mark.parametrize(("averaging", "shares"), [(1, [0, 0, 1]), (20, [1 / 15, 4 / 15, 10 / 15])])
+def test_the_trained_agent_is_a_running_mean_of_the_weights(averaging, shares):
+    policy, seen = tiny.policy(), []
+    learner = Learner(policy, settings_with({"train.averaging": averaging}), Ranks())
+    for seed in range(3):
+        update(learner, [group_of(policy, [1, 0, 0], seed)], seed)
+        seen.append(parameters_to_vector(learner.weights.values()).detach())
+    learner.settle()
+    expected = torch.tensor(shares).float() @ torch.stack(seen)
+    torch.testing.assert_close(parameters_to_vector(learner.weights.values()), expected)
 
 
 def test_a_token_stops_earning_once_it_has_moved_past_the_clip():
