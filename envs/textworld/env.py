@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import textworld
+from textworld.generator.data import KnowledgeBase
+from textworld.logic import GameLogic
 
 from ..base import Scene, TaskEnv
 from ..options import check_counts
@@ -17,6 +19,9 @@ _REQUESTED = textworld.EnvInfos(admissible_commands=True, policy_commands=True, 
 _BANNER = re.compile(r"\A[\s_|\\/$>]*\$")
 _STATUS_LINE = re.compile(r"\n>[^\n]*\Z")
 _CLOSING_MENU = re.compile(r"Would you like to RESTART.*", re.DOTALL)
+
+# Each game holds the rules as text, which takes half a second to parse. Workers are forked with this cached.
+GameLogic.parse(KnowledgeBase.default().logic.serialize())
 
 
 class TextWorldEnv(TaskEnv):

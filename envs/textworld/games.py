@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import textworld
 from textworld.generator import QuestGenerationError, compile_game, make_game
+from textworld.generator.data import KnowledgeBase
 
 from ..base import SPLITS
 from ..cache import cache_folder
@@ -49,6 +50,7 @@ class Recipe:
             options.nb_rooms, options.nb_objects = self.rooms, self.objects
             options.quest_length = self.quest_length
             options.seeds = int(seed)
+            options.kb = KnowledgeBase.default()  # left unset, the rules are parsed again for each game
             try:
                 return make_game(options), options
             except QuestGenerationError:
