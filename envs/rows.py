@@ -101,6 +101,8 @@ def _parsed(text: str, path: Path, line: int) -> Any:
             f"{path}:{line + error.lineno - 1}: this is not valid JSON ({error.msg}). "
             "Mend it. A .jsonl file has one object a line, and a .json file has one list of them."
         ) from None
+    except (RecursionError, ValueError) as error:  # Python's own limits on nesting and digits
+        raise EnvError(f"{path}:{line}: this JSON is past a limit ({error}). Mend or remove it.") from None
 
 
 def _json_lines(path: Path) -> Iterator[Row]:

@@ -37,7 +37,9 @@ class ReplayedGame(Game):
 
     def episode(self, scene: Scene, provenance: Provenance) -> Episode:
         steps = tuple(
-            replace(step, scores={**step.scores, **answer.step.scores})
+            replace(
+                step, scores={**step.scores, **answer.step.scores}, fields=answer.step.fields or step.fields
+            )
             for step, answer in zip(self.recorded.steps, self.answers, strict=True)
         )
         return replace(self.recorded, steps=steps)

@@ -1,6 +1,5 @@
 import os
 from pathlib import Path
-from string import ascii_lowercase
 
 import pytest
 from hypothesis import settings
@@ -48,23 +47,6 @@ log = {{ checkpoint_every = 1, trackers = [] }}
 
 @pytest.fixture(scope="session")
 def tiny_encoder(tmp_path_factory):
-    """The folder of a tiny BERT that reads letter by letter."""
-    import torch
-    from transformers import BertConfig, BertModel, BertTokenizer
+    from tests.encoder import save_encoder
 
-    folder = tmp_path_factory.mktemp("tiny-encoder")
-    words = [
-        "[PAD]",
-        "[UNK]",
-        "[CLS]",
-        "[SEP]",
-        "[MASK]",
-        *ascii_lowercase,
-        *(f"##{a}" for a in ascii_lowercase),
-    ]
-    BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(folder)
-    torch.manual_seed(0)
-    BertModel(
-        BertConfig(vocab_size=len(words), hidden_size=24, num_hidden_layers=1, intermediate_size=32)
-    ).save_pretrained(folder)
-    return str(folder)
+    return save_encoder(tmp_path_factory.mktemp("tiny-encoder"))

@@ -59,11 +59,27 @@ def test_the_agent_example_plays_a_real_game(tiny_preset, tmp_path, monkeypatch,
     assert re.fullmatch(r"([a-z][^\n]* 0\.\d+\n){1,6}", capsys.readouterr().out)
 
 
-def test_the_probe_example_fits_on_recorded_signals(tiny_preset, tmp_path, monkeypatch, capsys):
+def test_the_merged_model_of_the_serving_example_acts_as_the_adapter_does(tiny_preset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    foresay.rollout(tiny_preset, "test.jsonl", attempts=8, signals=["hidden"])
+    foresay.train(tiny_preset, "runs/mine", {"train.learning_rate": 0.05})
+    exec(blocks("training.md", "python")[1])
+    foresay.rollout("runs/mine", "adapted.jsonl")
+    foresay.rollout(tiny_preset, "merged.jsonl", {"model.name": "merged"})
+    foresay.rollout(tiny_preset, "base.jsonl")
+    adapted, merged, base = (
+        [episode.steps for episode in read_episodes(f"{name}.jsonl")]
+        for name in ("adapted", "merged", "base")
+    )
+    assert adapted == merged != base
+
+
+def test_the_estimator_examples_work_on_recorded_signals(tiny_preset, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    foresay.rollout(tiny_preset, "test.jsonl", attempts=8, signals=["hidden", "logprobs"])
     exec(blocks("baselines.md", "python")[0], {})
     assert re.match(r"\[0\.\d+ ", capsys.readouterr().out)
+    exec(blocks("baselines.md", "python")[1], {})
+    assert set(foresay.evaluate("first.jsonl").estimators) == {"stated", "first"}
 
 
 def test_the_table_of_designs_is_current_and_the_example_design_is_found_cautious(tmp_path, monkeypatch):

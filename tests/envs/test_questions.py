@@ -90,6 +90,7 @@ def test_squads_shapes_give_every_answer_and_skip_the_unanswerable(tmp_path):
         ("q.jsonl", as_lines([row | {"id": 7} for row in ROWS]), r":2: the id '7' is another question's"),
         ("q.jsonl", as_lines([ROWS[0] | {"split": "tset"}]), r":1: there is no split 'tset'"),
         ("q.jsonl", "[1]\n", r":1: expected an object"),
+        pytest.param("q.jsonl", "[" * 100_000, r":1: this JSON is past a limit", id="nested"),
         ("q.jsonl", "\n", "holds no questions"),
         ("q.jsonl", as_lines(ROWS).encode("utf-16"), "not UTF-8"),
         ("q.json", '{"data": [{"paragraphs": [{}]}]}', "item 1: each of `paragraphs` needs"),

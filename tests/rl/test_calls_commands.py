@@ -6,96 +6,26 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
-from torch.nn.utils.rnn import pad_sequence
 from typer.testing import CliRunner
 
 import foresay
 from foresay.calls.call import Call
 from foresay.calls.parsing import parse_call
-from foresay.envs.base import Scene
-from foresay.envs.tools.env import ToolsEnv
 from foresay.episodes.errors import InputError
 from foresay.episodes.jsonl import read_episodes
 from foresay.episodes.records import ScoreKind
 from foresay.estimators.store import load_estimator
 from foresay.evaluation.section import print_sections
-from foresay.policy.loading import adapt
-from foresay.policy.policy import Policy
-from foresay.policy.prompt import Prompt
-from foresay.policy.settings import ModelSettings, SamplingSettings
-from foresay.policy.tools import native_frame
 from foresay.rl import call_baselines
 from foresay.rl.self_train import Kept
-from foresay.rl.warm_start import to_examples
 from foresay.scripts.cli import app
-from tests import tiny
+from tests.caller import TOOLS, request, save_caller
 from tests.calls.samples import write
-
-COLOURS, TOOLS = ("red", "blue"), ("paint", "spray", "stain")
-
-
-def request(number):
-    """Red always takes one coat. Blue takes a number that nothing in the request gives away."""
-    rng = np.random.default_rng(number)
-    colour, tool = COLOURS[rng.integers(2)], TOOLS[rng.integers(3)]
-    coats = 1 if colour == "red" else int(rng.integers(2, 6))
-    return {
-        "id": str(number),
-        "request": f"{number:03d} {colour}",
-        "tools": [{"name": tool, "parameters": {"required": ["colour"]}}],
-        "calls": [{"name": tool, "arguments": {"colour": colour, "coats": coats}}],
-    }
 
 
 @pytest.fixture(scope="module")
 def preset(tmp_path_factory, tiny_encoder):
-    """Its model has a Hermes-style template, and is pretrained in full to write such calls."""
-    folder = tmp_path_factory.mktemp("calls")
-    data = write(folder / "requests.jsonl", map(request, range(160)))
-    env, rng = ToolsEnv(str(data)), np.random.default_rng(0)
-    moves = [(Scene(env.reset(options={"task_id": task})[0]), env.oracle()) for task in env.task_ids]
-    words = tiny.tokenizer("split", tiny.HERMES, also=())
-    prompt = Prompt.for_game(env.instructions, 1, SamplingSettings(), native_frame(words))
-    pieces = [prompt.instructions, '{"type": "function", "function": {"name": "', *TOOLS, *COLOURS]
-    pieces += [
-        '", "description": "", "parameters": {"required": ["colour"]}}}',
-        "<tool_call>\n",
-        "\n</tool_call>",
-    ]
-    pieces += ['{"name": "', '", "arguments": {"colour": "', ', "coats": ', "Functions:", "system"]
-    words = type(words)(
-        tokenizer_object=words.backend_tokenizer, eos_token="<|end|>", chat_template=tiny.HERMES
-    )
-    words.add_tokens(pieces)  # short sequences are quick to learn and to play
-    untrained = adapt(tiny.base_model(vocabulary=len(words)), ModelSettings(name=""))
-    policy = Policy(untrained, words, prompt, SamplingSettings())
-    examples = [to_examples(policy, [move], rng)[0] for move in moves]
-    tokens, labels = (
-        pad_sequence([torch.tensor(each[key]) for each in examples], batch_first=True, padding_value=padding)
-        for key, padding in (("input_ids", 0), ("labels", -100))
-    )
-    model = tiny.base_model(vocabulary=len(words))
-    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
-    for batch in rng.integers(len(examples), size=(160, 8)):
-        model(tokens[batch], labels=labels[batch]).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
-    model.save_pretrained(folder / "model")
-    words.save_pretrained(folder / "model")
-    (folder / "calls.toml").write_text(f"""
-model = {{ name = "{folder / "model"}", dtype = "float32", lora_rank = 4 }}
-env = {{ name = "tools", data = "{data}", held_out = 0.7, labelled = 8 }}
-sampling = {{ reply_tokens = 16 }}
-warmup = {{ steps = 2, episodes = 4 }}
-train = {{ iterations = 1, tasks = 4, attempts = 4 }}
-test = {{ tasks = 40, attempts = 1, before = false }}
-baselines = {{ attempts = 2, layers = 2, trees = 5, encoder = "{tiny_encoder}" }}
-compute = {{ workers = false }}
-log = {{ trackers = [] }}
-""")
-    return folder / "calls.toml"
+    return save_caller(tmp_path_factory.mktemp("calls"), tiny_encoder)
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +124,11 @@ def test_baselines_score_fields_calls_and_episodes_and_a_gate_acts_on_a_calls_sc
     gate = foresay.fit_gate(tmp_path / "validation.jsonl", score="call-probe", error_cost=1, handoff_cost=0.2)
     gated = foresay.rollout(run, tmp_path / "gated.jsonl", estimators=probe, gate=gate)
     assert (gate.predicts, gated.withheld > 0, gated.won > 5 * gated.failed) == ("call", True, True)
+
+    again = foresay.rollout(
+        run, tmp_path / "again.jsonl", estimators=probe, replay=run / "episodes/test.jsonl"
+    )
+    assert next(read_episodes(again.path)).steps[0].fields.keys() == step.fields.keys()
 
     live = foresay.Agent.load(run, estimators=probe).act(step.observation)
     assert live.fields.keys() == parse_call(live.action).fields.keys()

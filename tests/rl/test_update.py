@@ -234,18 +234,24 @@ def test_later_epochs_are_clipped():
     assert update(learner, [group_of(policy, [1, 0, 0, 1])], 0)["clipped"] > 0
 
 
-@pytest.mark.parametrize("kind", ["split", "whole"])
-def test_updates_move_the_stated_number_to_the_outcome(kind):
-    stated = {}
-    for outcome in (0, 1):
-        policy = tiny.policy(kind=kind)
-        learner = Learner(policy, settings_with(), Ranks())
-        for seed in range(25):
-            update(learner, [group := group_of(policy, [outcome] * 2, seed)], seed)
-        stated[outcome] = group.attempts[0].episode.steps[0].confidence
-    assert (
-        stated[0] < 0.4 < 0.6 < stated[1]
-    )  # a random head of 32 columns can favour only some of 100 numbers
+def trained_towards(outcome, kind, design):
+    policy = tiny.policy(kind=kind)
+    learner = Learner(policy, settings_with({"reward.design": design}), Ranks())
+    for seed in range(25):
+        update(learner, [group := group_of(policy, [outcome] * 2, seed)], seed)
+    return group.attempts[0]
+
+
+@pytest.mark.parametrize(("kind", "design"), [("split", "brier"), ("whole", "conftuner")])
+def test_updates_move_the_stated_number_to_the_outcome(kind, design):
+    lost, won = (trained_towards(outcome, kind, design).episode.steps[0] for outcome in (0, 1))
+    assert lost.confidence < 0.4 < 0.6 < won.confidence
+
+
+def test_least_squares_tilts_a_choice_among_whole_numbers_to_the_outcome():
+    """A random head of 32 columns can't draw a curve over 100 numbers, so its likeliest one says little."""
+    lost, won = (trained_towards(outcome, "whole", "brier").turns[0].choices[-1] for outcome in (0, 1))
+    assert np.exp(lost.logprobs) @ lost.values < 0.46 < 0.54 < np.exp(won.logprobs) @ won.values
 
 
 def test_a_gradient_that_is_not_finite_is_never_applied():
