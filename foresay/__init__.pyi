@@ -1,0 +1,17 @@
+from .calls.grading import grade_calls as grade_calls
+from .envs.data import fetch_data as fetch_data
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.gate import Gate as Gate
+from .evaluation.gate_apply import apply_gate as apply_gate
+from .evaluation.gate_audit import audit_gate as audit_gate
+from .evaluation.gate_fit import fit_gate as fit_gate
+from .rewards.check import check_design as check_design
+from .rl.ablate import ablate as ablate
+from .rl.agent import Agent as Agent
+from .rl.baselines import baselines as baselines
+from .rl.foresight import foresight as foresight
+from .rl.overconfidence import overconfidence as overconfidence
+from .rl.rerank import rerank_calls as rerank_calls
+from .rl.rollout import rollout as rollout
+from .rl.self_train import self_train as self_train
+from .rl.train import train as train
