@@ -69,7 +69,7 @@ def test_a_score_that_some_steps_lack_stays_on_its_own_steps(save):
     ("second", "message"),
     [
         (MINIMAL, "has step 0 twice: here and at line 1"),
-        (MINIMAL | {"format": 2}, "episode format 2, and this foresay reads 1"),
+        (MINIMAL | {"format": 2}, "episode format 2, and this foresay reads up to 1"),
         (json.dumps(MINIMAL)[:-9], "cut off"),
         ("{'task_id': 1}", "not valid JSON"),
         ("[" * 10_000, "not valid JSON"),

@@ -18,7 +18,16 @@ FIVEFOLD_BRIER = Design(lambda confidence, success, _: -5 * (confidence - succes
 
 def test_only_the_proper_designs_pay_best_for_the_true_chance():
     honest = {name for name in DESIGNS if check_design(name).worst_gap == 0}
-    assert honest == {"brier", "log", "spherical", "paper-no-bonus", "rlcr", "rlcr-third", "margin"}
+    assert honest == {
+        "brier",
+        "log",
+        "spherical",
+        "conftuner",
+        "paper-no-bonus",
+        "rlcr",
+        "rlcr-third",
+        "margin",
+    }
 
 
 def test_the_papers_spread_bonus_pulls_the_best_report_towards_a_half():

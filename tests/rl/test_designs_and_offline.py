@@ -14,6 +14,7 @@ from foresay.evaluation.ablation import compare_arms
 
 FAST = {"train.iterations": 50, "train.learning_rate": 1e-2, "train.decay_iterations": 50, "test.tasks": 20}
 FAST |= {"log.checkpoint_every": 50, "train.attempts": 8, "compute.batch_episodes": 32, "test.before": False}
+SETTLED = FAST | {"train.iterations": 150, "train.decay_iterations": 150}
 
 
 def says_a_quarter(confidence, success):
@@ -39,8 +40,8 @@ def test_offline_the_default_states_the_true_rate_however_the_data_is_balanced(
     tiny_preset, tmp_path, wins_in_ten, overrides
 ):
     data = {"offline.data": recordings(tmp_path / "data.jsonl", wins_in_ten), "env.name": "textworld"}
-    run = foresay.train(tiny_preset, tmp_path / "run", FAST | data | overrides)
-    assert fmean(stated(run.after)) == pytest.approx(0.2, abs=0.1)
+    run = foresay.train(tiny_preset, tmp_path / "run", SETTLED | data | overrides)
+    assert fmean(stated(run.after)) == pytest.approx(0.2, abs=0.05)
     trained, tested = (
         {e.task_id for e in read_episodes(path)} for path in (run.training_episodes(1), run.after)
     )
@@ -104,7 +105,7 @@ def test_offline_on_tau_bench(tiny_preset, public_data, tmp_path):
 
 def test_a_users_function_is_what_training_raises(tiny_preset, tmp_path):
     run = foresay.train(
-        tiny_preset, tmp_path, FAST | {"reward.design": f"{__name__}:says_a_quarter", "train.attempts": 1}
+        tiny_preset, tmp_path, SETTLED | {"reward.design": f"{__name__}:says_a_quarter", "train.attempts": 1}
     )
     assert fmean(stated(run.after)) == pytest.approx(0.25, abs=0.07)
 

@@ -124,7 +124,8 @@ def test_two_machines_take_up_a_run_of_one_and_end_with_an_error_when_a_rank_die
     assert "error: Lost contact with another process" in job.communicate(timeout=200)[1]
     assert job.returncode != 0
     one = foresay.train(tiny_preset, tmp_path / "one").path
-    torch.testing.assert_close(weights(run, "checkpoints/000004"), weights(one), atol=1e-5, rtol=0)
+    fourth = [weights(each, "checkpoints/000004") for each in (run, one)]
+    torch.testing.assert_close(*fourth, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
