@@ -45,7 +45,7 @@ def measure(work: Work, ranks: Ranks, even_out: bool) -> str:
         learner._evened_out = list
     with Arena(settings.env, settings.compute) as arena:
         course = Course(settings, ranks, arena)
-        rows = [iterate(course, learner, iteration)[1] for iteration in range(work.iterations)]
+        _warming_up, *rows = [iterate(course, learner, number)[1] for number in range(1 + work.iterations)]
     seconds, waiting = (fmean(row[key] for row in rows) for key in ("seconds", "waiting_seconds"))
     return f"{seconds:.2f} s an iteration, {waiting / seconds:.0%} of it waiting"
 
