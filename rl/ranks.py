@@ -20,7 +20,7 @@ from .stopping import Stopped, StopRequest
 Item = TypeVar("Item")
 
 _PATIENCE = timedelta(hours=2)  # NCCL's own ten minutes is less than a long rollout can take
-_UNSERVED = {
+_SERVED: dict[str, tuple[str, ...]] = {
     "MIXED_PRECISION": ("no", "bf16"),
     "DYNAMO_BACKEND": ("no",),
     "GRADIENT_ACCUMULATION_STEPS": ("1",),
@@ -126,7 +126,7 @@ def _check_launch() -> None:
                 f"accelerate is set up for {wrapper}, and each process here needs the whole model to "
                 "generate with. Launch with --multi_gpu instead. The optimiser's state is sharded anyway."
             )
-    for option, served in _UNSERVED.items():
+    for option, served in _SERVED.items():
         if (value := os.environ.get(f"ACCELERATE_{option}", served[0]).lower()) not in served:
             raise InputError(
                 f"accelerate is set up with {option.lower()} {value}, which foresay can't honour. "
