@@ -22,6 +22,8 @@ def atomically(path: Path) -> Iterator[Path]:
         draft = drafts / path.name
         yield draft
         for written in drafts.rglob("*"):
+            if written.is_file():  # safetensors ignores the umask, and a server may run as another user
+                written.chmod(drafts.stat().st_mode & 0o666)
             _flush(written)
         draft.replace(path)
         _flush(path.parent)

@@ -1,11 +1,13 @@
 """The supervised warm start: imitate the oracle's actions, with numbers that know nothing."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
 from huggingface_hub import constants as hub
 from torch import Tensor
@@ -16,13 +18,14 @@ from trl import SFTConfig, SFTTrainer
 from ..envs.base import Scene
 from ..episodes.errors import InputError
 from ..policy.chat import Context
-from ..policy.network import logits_at
+from ..policy.network import PlainNetwork, logits_at
 from ..policy.policy import Policy
 from .arena import Arena, Split
+from .memory import economise_update, within_memory
 from .progress import progress
 from .ranks import Ranks
 from .seeds import Purpose, warmup_tasks
-from .settings import Settings
+from .settings import ComputeSettings, Settings
 
 Example = dict[str, list[int]]
 _IGNORED = -100
@@ -71,11 +74,10 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
     """Train the policy's adapter. TRL patches the model as it goes, so save the adapter and load it afresh."""
     hub.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report its use over the network
     warmup = settings.warmup
-    # An update is the same episodes however many processes share it, in batches that fit `batch_tokens`.
-    share, longest = warmup.episodes // ranks.count, max(len(example["input_ids"]) for example in examples)
-    fitting = max(1, settings.compute.batch_tokens // longest)
-    batch = max(size for size in range(1, fitting + 1) if share % size == 0)
-    checkpointing: dict[str, Any] = {CHECKPOINTING: settings.compute.gradient_checkpointing}
+    # An update is the same episodes however many processes share it, and however they are batched.
+    share = warmup.episodes // ranks.count
+    batch = min(ranks.each(_fit_to_card(policy, examples, share, settings.compute)))
+    checkpointing: dict[str, Any] = {CHECKPOINTING: False}  # TRL's does nothing outside training mode
     ordered = [examples[place % len(examples)] for place in range(warmup.steps * warmup.episodes)]
     with TemporaryDirectory() as scratch, progress(None, "warm start", warmup.steps) as bar:
         config = SFTConfig(
@@ -112,19 +114,40 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
         trainer.train()
 
 
+def _fit_to_card(policy: Policy, examples: list[Example], share: int, compute: ComputeSettings) -> int:
+    """The batch size, a divisor of `share`. It is tried beforehand, since processes in step can't retry alone."""
+    network = PlainNetwork(policy.model, compute.batch_tokens)
+    network.cache.stays_for_updates = False  # there is none to free
+    if compute.gradient_checkpointing:
+        network.enable_checkpointing()
+    longest = max(examples, key=lambda example: len(example["input_ids"]))
+
+    def try_longest() -> int:
+        fitting = max(1, network.batch_tokens // len(longest["input_ids"]))
+        batch = max(size for size in range(1, fitting + 1) if share % size == 0)
+        inputs = {key: torch.tensor([row] * batch, device=network.device) for key, row in longest.items()}
+        _summed_loss(policy.model, inputs).backward()
+        policy.model.zero_grad()
+        return batch
+
+    return within_memory(try_longest, partial(economise_update, network))
+
+
+def _summed_loss(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Off CUDA, TRL's own loss makes logits for the observations too, which costs more than the layers do."""
+    model.eval()  # no dropout, which would tie the result to the number of processes
+    targets = inputs["labels"][:, 1:]
+    places = (targets != _IGNORED).nonzero(as_tuple=True)
+    logits = logits_at(model, inputs["input_ids"], places)
+    return cross_entropy(logits.float(), targets[places], reduction="sum")
+
+
 class _Trainer(SFTTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
-        """Off CUDA, TRL's own loss makes logits for the observations too, which costs more than the layers do."""
-        model.eval()  # no dropout, which would tie the result to the number of processes
-        targets = inputs["labels"][:, 1:]
-        places = (targets != _IGNORED).nonzero(as_tuple=True)
-        loss = cross_entropy(
-            logits_at(model, inputs["input_ids"], places).float(), targets[places], reduction="sum"
-        )
         # The count is over all processes, whose gradients are then averaged.
-        return loss / num_items_in_batch * self.accelerator.num_processes
+        return _summed_loss(model, inputs) / num_items_in_batch * self.accelerator.num_processes
 
 
 class _Advance(TrainerCallback):

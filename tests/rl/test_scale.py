@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ import foresay
 from foresay.episodes.errors import InputError
 from foresay.episodes.jsonl import read_episodes
 from foresay.policy.packed import PackedNetwork
+from foresay.rl import warm_start
 from foresay.rl.optimizer import ShardedAdam
 from foresay.rl.ranks import Ranks, deal, plan_moves
 from tests import tiny
@@ -212,6 +214,38 @@ def test_a_small_card_gives_the_same_run_and_checkpoints_only_if_it_must(
     said = capsys.readouterr().err
     assert "compute.batch_episodes=4" in said
     assert ("compute.gradient_checkpointing=true" in said) == checkpointing
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_warm_start_fits_a_small_card_by_checkpointing_and_learns_the_same(
+    tiny_preset, tiny_run, tmp_path, monkeypatch, capsys, asked
+):
+    summed_loss, room, kept = warm_start._summed_loss, [inf], []
+
+    def on_the_card(model, inputs):
+        def keep(tensor):
+            kept[-1] += tensor.numel()
+            if kept[-1] > room[0]:
+                raise torch.OutOfMemoryError
+            return tensor
+
+        kept.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            return summed_loss(model, inputs)
+
+    monkeypatch.setattr(warm_start, "_summed_loss", on_the_card)
+    alone = WARM | {"train.iterations": 0, "compute.batch_tokens": 1}
+    foresay.train(tiny_preset, tmp_path / "roomy", alone)
+    room[0] = max(kept) / 2  # of what one episode keeps for its backward pass
+    run = foresay.train(tiny_preset, tmp_path / "small", alone | {"compute.gradient_checkpointing": asked})
+    assert ("Going on with compute.gradient_checkpointing=true" in capsys.readouterr().err) != asked
+    learnt = [weights(each, "warm-start") for each in (run.path, tiny_run)]
+    torch.testing.assert_close(*learnt, atol=1e-5, rtol=0)
+
+
+def test_whoever_may_read_a_runs_settings_may_read_its_weights(tiny_run):
+    saved = [tiny_run / "settings.json", *tiny_run.rglob("*.safetensors")]
+    assert len(saved) > 3 and len({path.stat().st_mode for path in saved}) == 1
 
 
 def test_a_card_that_is_too_small_names_the_settings_and_loses_no_checkpoint(
