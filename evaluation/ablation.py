@@ -24,11 +24,11 @@ _FIGURES = {
     "early_auroc": ("early", "auroc", "Early AUROC"),
     "early_auroc_depth_matched": ("early", "auroc_depth_matched", "Early, depth-matched"),
 }
-_TABLES = (
-    ("success", "retry_gain"),
-    ("brier", "brier_skill", "ece"),
-    ("early_auroc", "early_auroc_depth_matched"),
-)
+_TABLES = {
+    "Tasks solved": ("success", "retry_gain"),
+    "Calibration": ("brier", "brier_skill", "ece"),
+    "Foresight": ("early_auroc", "early_auroc_depth_matched"),
+}
 _LABELS = {
     "success": "Success",
     "brier_skill": "Brier skill",
@@ -52,16 +52,16 @@ class Ablation:
         note = f"{self.tasks:,} tasks, {self.lost:,} episodes lost. Intervals resample tasks and seeds."
         return [
             Section(
-                title,
+                f"{topic}: {view}",
                 [_LABELS[key] for key in keys],
                 {arm: [row[key] for key in keys] for arm, row in table.items()},
-                note * (keys is _TABLES[-1]),
+                note * (topic == "Foresight"),
             )
-            for title, table in (
-                ("The mean over seeds", self.arms),
-                ("Less the control, paired", self.less_control),
+            for view, table in (
+                ("the mean over seeds", self.arms),
+                ("less the control, paired", self.less_control),
             )
-            for keys in _TABLES
+            for topic, keys in _TABLES.items()
         ]
 
 
