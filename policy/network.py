@@ -115,7 +115,7 @@ class PlainNetwork(Network):
         return len(branches) * max(len(branch.tokens) for branch in branches)
 
 
-def logits_at(model: Any, tokens: Tensor, places: tuple[Any, Any]) -> Tensor:
+def logits_at(model: Any, tokens: Tensor, places: tuple[Any, ...]) -> Tensor:
     """The model's own logits, made at these rows and positions alone.
 
     Rows are padded on the right, which needs no mask in a causal model and shifts no position.
