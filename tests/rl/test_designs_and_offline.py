@@ -149,7 +149,7 @@ def test_an_ablation_shares_its_start_and_tasks_and_resumes(tiny_preset, tmp_pat
         for seed in (0, 1)
     ]
     assert result.arms["brier"]["brier"].value == pytest.approx(fmean(each))
-    assert "Less the control" in (tmp_path / "report.html").read_text()
+    assert "Calibration: less the control" in (tmp_path / "report.html").read_text()
     with pytest.raises(InputError, match="and nothing else"):
         foresay.ablate(tiny_preset, tmp_path, ["paper"], 1, {"paper/train.iterations": 9})
 
