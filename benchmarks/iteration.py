@@ -149,14 +149,17 @@ def make_model(work: Work, settings: Settings, device: torch.device) -> Any:
     return adapt(base, settings.model)
 
 
+def make_learner(work: Work, settings: Settings, ranks: Ranks) -> Learner:
+    model, prompt = make_model(work, settings, ranks.device), Prompt("", False, work.turns)
+    policy = Policy(model, make_tokenizer(work), prompt, settings.sampling, settings.compute.batch_tokens)
+    policy.chat.stop_tokens = frozenset()
+    return Learner(policy, settings, ranks)
+
+
 def time_foresay(work: Work) -> Figures:
     settings, ranks = work.settings, Ranks()
-    model, compute = make_model(work, settings, ranks.device), settings.compute
-    policy = Policy(
-        model, make_tokenizer(work), Prompt("", False, work.turns), settings.sampling, compute.batch_tokens
-    )
-    policy.chat.stop_tokens = frozenset()
-    learner, network, figures = Learner(policy, settings, ranks), policy.network, {}
+    learner = make_learner(work, settings, ranks)
+    network, figures = learner.policy.network, {}
     learn, read_on, passes = learner.learn, network.read_on, []
 
     def counting(rows: list[Row], episodes: int, iteration: int) -> Any:
@@ -172,7 +175,7 @@ def time_foresay(work: Work) -> Figures:
         return result
 
     learner.learn, network.read_on = counting, timing
-    with Arena(settings.env, compute) as arena:
+    with Arena(settings.env, settings.compute) as arena:
         course, figures["ready"] = Course(settings, ranks, arena), time.time()
         for iteration in range(work.iterations):
             passes.clear()
@@ -185,7 +188,7 @@ def time_foresay(work: Work) -> Figures:
     # A floor for each: attention, the head and the cache's bytes are left out. LoRA needs no weight gradient.
     weights = sum(weight.numel() for weight in network.layers.parameters())
     flops = 4 * weights * figures["distinct_tokens"] / (figures["seconds"] - figures["rollout"])
-    bandwidth = weights * model.dtype.itemsize / median(passes)
+    bandwidth = weights * network.base.dtype.itemsize / median(passes)
     figures |= {"update_tflops": flops / 1e12, "decode_gb_per_second": bandwidth / 1e9}
     for card, (peak_flops, peak_bandwidth) in PEAKS.items():
         if card in device_name():

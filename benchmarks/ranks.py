@@ -9,16 +9,13 @@ from typing import Any
 import numpy as np
 import typer
 
-from foresay.policy.policy import Policy
-from foresay.policy.prompt import Prompt
 from foresay.rl.arena import Arena
 from foresay.rl.course import Course
-from foresay.rl.learner import Learner
 from foresay.rl.ranks import Ranks, plan_moves
 from foresay.rl.train import iterate
 from foresay.scripts.options import quieten_libraries
 
-from .iteration import Words, Work, make_model, make_tokenizer
+from .iteration import Words, Work, make_learner
 
 
 def lengths(luck: np.random.Generator, turns: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -37,10 +34,7 @@ class Tasks(Words):
 def measure(work: Work, ranks: Ranks, even_out: bool) -> str:
     settings, Words.begun = work.settings, 0
     settings = settings.model_copy(update={"env": settings.env.model_copy(update={"name": "__main__:Tasks"})})
-    model, prompt = make_model(work, settings, ranks.device), Prompt("", False, work.turns)
-    policy = Policy(model, make_tokenizer(work), prompt, settings.sampling, settings.compute.batch_tokens)
-    policy.chat.stop_tokens = frozenset()
-    learner = Learner(policy, settings, ranks)
+    learner = make_learner(work, settings, ranks)
     if not even_out:
         learner._evened_out = list
     with Arena(settings.env, settings.compute) as arena:
