@@ -10,13 +10,12 @@ import pytest
 
 import foresay
 from foresay.episodes.errors import InputError
-from tests.rl.conftest import tiny_run  # noqa: F401
 
 SMALL = {"baselines.tasks": 9, "baselines.attempts": 8, "baselines.trees": 3}
 
 
 @pytest.fixture(scope="module")
-def commands(tiny_preset, tiny_run, tiny_encoder, tmp_path_factory):  # noqa: F811
+def commands(tiny_preset, tiny_run, tiny_encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     foresay.rollout(tiny_run, fitting := folder / "fitting.jsonl", split="validation")
     gate = foresay.fit_gate(fitting, error_cost=1, handoff_cost=1)
