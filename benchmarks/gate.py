@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.evaluation import STEPS_A_TASK, hundred_aurocs, run, write
-from foresay.evaluation.gate import Guarantee
+from foresay.gate.gate import Guarantee
 from tests.evaluation.simulate import fitted_gates, simulate
 
 GUARANTEE = Guarantee(max_risk=0.2, delta=0.1)

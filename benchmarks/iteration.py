@@ -25,17 +25,17 @@ import typer
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback
 
+from foresay.common.ranks import Ranks
+from foresay.config.settings import Settings
+from foresay.policy.decoding.prompt import Prompt
+from foresay.policy.engine.tree import grow_tree
 from foresay.policy.loading import adapt, choose_dtype, precision
 from foresay.policy.policy import Policy
-from foresay.policy.prompt import Prompt
-from foresay.policy.tree import grow_tree
-from foresay.rl.arena import Arena
-from foresay.rl.course import Course
-from foresay.rl.credit import Row
+from foresay.rl.advantages import Sample
 from foresay.rl.learner import Learner
-from foresay.rl.ranks import Ranks
-from foresay.rl.settings import Settings
+from foresay.rl.online import OnlineSource
 from foresay.rl.train import iterate
+from foresay.rollouts.env_pool import EnvPool
 from foresay.scripts.options import quieten_libraries
 
 _SIZES = (
@@ -160,9 +160,9 @@ def time_foresay(work: Work) -> Figures:
     settings, ranks = work.settings, Ranks()
     learner = make_learner(work, settings, ranks)
     network, figures = learner.policy.network, {}
-    learn, read_on, passes = learner.learn, network.read_on, []
+    learn, forward_cached, passes = learner.learn, network.forward_cached, []
 
-    def counting(rows: list[Row], episodes: int, iteration: int) -> Any:
+    def counting(rows: list[Sample], episodes: int, iteration: int) -> Any:
         tree = grow_tree([np.array(row.turn.prompt + row.turn.reply) for row in rows])
         figures["tokens"] = sum(len(branch.tokens) for branch in tree)
         figures["distinct_tokens"] = sum(branch.unread for branch in tree)
@@ -170,16 +170,16 @@ def time_foresay(work: Work) -> Figures:
         return learn(rows, episodes, iteration)
 
     def timing(*arguments: Any) -> Any:
-        began, result = now(), read_on(*arguments)
+        began, result = now(), forward_cached(*arguments)
         passes.append(now() - began)
         return result
 
-    learner.learn, network.read_on = counting, timing
-    with Arena(settings.env, settings.compute) as arena:
-        course, figures["ready"] = Course(settings, ranks, arena), time.time()
+    learner.learn, network.forward_cached = counting, timing
+    with EnvPool(settings.env, settings.compute) as envs:
+        source, figures["ready"] = OnlineSource(settings, ranks, envs), time.time()
         for iteration in range(work.iterations):
             passes.clear()
-            metrics = iterate(course, learner, iteration)[1]
+            metrics = iterate(source, learner, iteration)[1]
     figures |= {"seconds": metrics["seconds"], "rollout": metrics["rollout_seconds"]}
     figures["cache_slots"], turn = network.cache.capacity, len(passes) // work.turns
     if work.turns > 2:  # the first turn also reads the prompt
@@ -190,8 +190,8 @@ def time_foresay(work: Work) -> Figures:
     flops = 4 * weights * figures["distinct_tokens"] / (figures["seconds"] - figures["rollout"])
     bandwidth = weights * network.base.dtype.itemsize / median(passes)
     figures |= {"update_tflops": flops / 1e12, "decode_gb_per_second": bandwidth / 1e9}
-    for card, (peak_flops, peak_bandwidth) in PEAKS.items():
-        if card in device_name():
+    for agent_config, (peak_flops, peak_bandwidth) in PEAKS.items():
+        if agent_config in device_name():
             figures |= {"update_share": flops / peak_flops, "decode_share": bandwidth / peak_bandwidth}
     return figures
 
@@ -201,7 +201,7 @@ def time_trl(work: Work, batch: int, checkpointing: bool) -> Figures:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    from foresay.rl.warm_start import CHECKPOINTING
+    from foresay.rl.sft import CHECKPOINTING
 
     settings, ranks, iterations = work.settings, Ranks(), work.iterations
     tokenizer, timed = make_tokenizer(work), {}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import typer
 
-from foresay.rl.arena import Arena
-from foresay.rl.course import Course
-from foresay.rl.ranks import Ranks, plan_moves
+from foresay.common.ranks import Ranks, plan_moves
+from foresay.rl.online import OnlineSource
 from foresay.rl.train import iterate
+from foresay.rollouts.env_pool import EnvPool
 from foresay.scripts.options import quieten_libraries
 
 from .iteration import Words, Work, make_learner
@@ -37,9 +37,9 @@ def measure(work: Work, ranks: Ranks, even_out: bool) -> str:
     learner = make_learner(work, settings, ranks)
     if not even_out:
         learner._evened_out = list
-    with Arena(settings.env, settings.compute) as arena:
-        course = Course(settings, ranks, arena)
-        _warming_up, *rows = [iterate(course, learner, number)[1] for number in range(1 + work.iterations)]
+    with EnvPool(settings.env, settings.compute) as envs:
+        source = OnlineSource(settings, ranks, envs)
+        _warming_up, *rows = [iterate(source, learner, number)[1] for number in range(1 + work.iterations)]
     seconds, waiting = (fmean(row[key] for row in rows) for key in ("seconds", "waiting_seconds"))
     return f"{seconds:.2f} s an iteration, {waiting / seconds:.0%} of it waiting"
 

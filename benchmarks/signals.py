@@ -10,31 +10,31 @@ from time import perf_counter
 import numpy as np
 import typer
 
+from foresay.common.ranks import Ranks
+from foresay.config.runs import open_run
 from foresay.estimators.bertscore import load_encoder, with_similarities
 from foresay.policy.loading import load_model, precision
 from foresay.policy.recorder import Recorder
-from foresay.rl.arena import Arena
-from foresay.rl.play import play_groups
-from foresay.rl.ranks import Ranks
-from foresay.rl.seeds import judged_tasks
-from foresay.rl.serving import load_policy
-from foresay.rl.source import open_source
+from foresay.rollouts.env_pool import EnvPool
+from foresay.rollouts.play import play_groups
+from foresay.rollouts.seeds import judged_tasks
+from foresay.rollouts.setup import load_policy
 from foresay.scripts.options import quieten_libraries
 from tests.plain_mice import plain_bertscore, plain_lens
 
 
 def main(run: str, tasks: int = 8, attempts: int = 4, repeats: int = 5) -> None:
     quieten_libraries()
-    source, ranks = open_source(run), Ranks()
+    source, ranks = open_run(run), Ranks()
     settings, encoder = source.settings, source.settings.baselines.encoder
-    with Arena(settings.env, settings.compute) as arena:
-        split = arena.split("validation")
+    with EnvPool(settings.env, settings.compute) as envs:
+        split = envs.split("validation")
         policy = load_policy(settings, split, ranks, prompt=source.prompt)
 
         def timed(kinds: list[str]) -> tuple[float, list]:
             recorder, began = Recorder(policy, kinds), perf_counter()
             chosen = judged_tasks(split.task_ids, 0, tasks)
-            groups = list(play_groups(recorder if kinds else policy, arena, split, chosen, attempts))
+            groups = list(play_groups(recorder if kinds else policy, envs, split, chosen, attempts))
             return perf_counter() - began, [attempt for group in groups for attempt in group.attempts]
 
         timed([])  # starts the workers

@@ -23,7 +23,7 @@ import typer
 from foresay.envs.webshop.env import WebShopEnv
 from foresay.envs.webshop.generated import make_product
 from foresay.envs.webshop.nouns import spacy_nouns
-from foresay.envs.webshop.reward import Judge
+from foresay.envs.webshop.reward import AdvantageEstimator
 
 GIB = 2**30
 app = typer.Typer(help=__doc__, add_completion=False, rich_markup_mode=None)
@@ -53,7 +53,10 @@ def speed(data: Path) -> None:
 def nouns(data: Path) -> None:
     """Score each goal product's first ten search hits both ways, with the goal's options taken as met."""
     catalogue = WebShopEnv(data=data).catalogue
-    plain, tagged = Judge(catalogue.colours), Judge(catalogue.colours, spacy_nouns())
+    plain, tagged = (
+        AdvantageEstimator(catalogue.colours),
+        AdvantageEstimator(catalogue.colours, spacy_nouns()),
+    )
     splits = (WebShopEnv(data=data, split=split).task_ids for split in ("train", "validation", "test"))
     numbers = dict(tasks.locate(task) for tasks in splits for task in tasks)
     tally: Counter[str] = Counter()

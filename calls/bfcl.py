@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import CallError
+from ..common.errors import InputError
 from .files import Record, at, file_named, member, read_records, stem
 from .items import Item
 from .matching import OMITTED, Accepted
@@ -27,9 +27,13 @@ def read_answers(questions: Path) -> dict[str, list[Any]] | None:
 def read_item(record: Record, answers: dict[str, list[Any]] | None) -> Item:
     name, turns = member(record, "id", str), member(record, "question", list)
     if len(turns) != 1 or not isinstance(turns[0], list):
-        raise CallError("`question` must hold one turn, as a list of messages. Use BFCL's single-turn files.")
+        raise InputError(
+            "`question` must hold one turn, as a list of messages. Use BFCL's single-turn files."
+        )
     if answers is not None and name not in answers:
-        raise CallError(f"possible_answer/ has nothing for {name!r}. Add its answer, or remove the question.")
+        raise InputError(
+            f"possible_answer/ has nothing for {name!r}. Add its answer, or remove the question."
+        )
     tools = tuple(Tool.of(each).closed() for each in member(record, "function", list))
     return Item(name, as_request(turns[0]), tools, read_accepted(answers[name], tools) if answers else ())
 
@@ -40,7 +44,7 @@ def read_accepted(truth: list[Any], tools: Sequence[Tool], rule: str = "bfcl") -
     calls = []
     for call in truth:
         if not isinstance(call, dict) or len(call) != 1:
-            raise CallError(f"{call!r:.60} is not an accepted call. Write {{name: {{argument: [values]}}}}.")
+            raise InputError(f"{call!r:.60} is not an accepted call. Write {{name: {{argument: [values]}}}}.")
         [name] = call
         arguments = _choices(member(call, name, dict))
         for key in arguments.keys() & required.get(name, ()):

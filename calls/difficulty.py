@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .errors import CallError
+from ..common.errors import InputError
 from .schemas import Schema, target
 from .values import MAX_DEPTH
 
@@ -42,7 +42,7 @@ def _measure(root: Schema, rule: Callable[[Schema, Callable[[Any], int]], int]) 
 
     def inside(schema: Any, level: int) -> int:
         if level > MAX_DEPTH:
-            raise CallError(f"its fields nest more than {MAX_DEPTH} deep. Flatten the schema.")
+            raise InputError(f"its fields nest more than {MAX_DEPTH} deep. Flatten the schema.")
         if isinstance(schema, dict) and id(schema) not in known:
             known[id(schema)] = 0
             known[id(schema)] = rule(schema, lambda child: inside(child, level + 1))

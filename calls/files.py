@@ -9,7 +9,7 @@ from typing import Any
 
 from xopen import xopen
 
-from .errors import CallError
+from ..common.errors import InputError
 from .values import read_value
 
 MAX_BYTES = 256 << 20
@@ -39,16 +39,16 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
         try:
             value, place = read_value(text, found.start())
         except json.JSONDecodeError as error:
-            raise CallError(
+            raise InputError(
                 f"{path}:{error.lineno}: this is not valid JSON ({error.msg}). Mend or remove the record."
             ) from None
         except ValueError as error:
-            raise CallError(f"{path}:{line}: {error}. Mend or remove the record.") from None
+            raise InputError(f"{path}:{line}: {error}. Mend or remove the record.") from None
         listed = isinstance(value, list)
         for number, record in enumerate(value if listed else [value], start=1):
             where = f"{path}, item {number}" if listed else f"{path}:{line}"
             if not isinstance(record, dict):
-                raise CallError(
+                raise InputError(
                     f"{where}: expected a request or a tool as an object, and found {record!r:.60}."
                 )
             yield where, record
@@ -59,16 +59,16 @@ def at(where: str) -> Iterator[None]:
     """Put a record's place before any fault found in it."""
     try:
         yield
-    except CallError as error:
-        raise CallError(f"{where}: {error}") from None
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def member(record: Any, key: str, kind: type) -> Any:
     if not isinstance(record, dict) or key not in record:
-        raise CallError(f"`{key}` is missing from {record!r:.60}. Add it; keys are in lower case.")
+        raise InputError(f"`{key}` is missing from {record!r:.60}. Add it; keys are in lower case.")
     if not isinstance(record[key], kind):
         wanted = {str: "text", list: "a list", dict: "an object"}[kind]
-        raise CallError(f"`{key}` is {record[key]!r:.60}. Write it as {wanted}.")
+        raise InputError(f"`{key}` is {record[key]!r:.60}. Write it as {wanted}.")
     return record[key]
 
 
@@ -78,7 +78,7 @@ def arguments_in(record: Any, key: str) -> dict[str, Any]:
         try:
             record = {key: read_value(record[key].strip())[0]}
         except ValueError as error:
-            raise CallError(f"`{key}` is not valid JSON ({error}). Mend or remove the record.") from None
+            raise InputError(f"`{key}` is not valid JSON ({error}). Mend or remove the record.") from None
     return member(record, key, dict)
 
 
@@ -88,11 +88,11 @@ def _text(path: Path) -> str:
             content = file.read(MAX_BYTES + 1)
     except Exception as error:  # each decompressor has an error class of its own
         cause = getattr(error, "strerror", None) or f"it is damaged or cut off ({error}). Copy it again"
-        raise CallError(f"{path}: {cause}.") from None
+        raise InputError(f"{path}: {cause}.") from None
     if len(content) > MAX_BYTES:
-        raise CallError(f"{path} holds more than {MAX_BYTES >> 20} MiB. Split it into a folder of files.")
+        raise InputError(f"{path} holds more than {MAX_BYTES >> 20} MiB. Split it into a folder of files.")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = 1 + content.count(b"\n", 0, error.start)
-        raise CallError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

@@ -3,8 +3,8 @@
 from itertools import takewhile
 from typing import Any
 
+from ..common.errors import InputError
 from .call import Call
-from .errors import CallError
 from .files import Record, arguments_in, member
 from .items import in_sequence
 from .matching import Accepted
@@ -23,13 +23,13 @@ def read_conversation(record: Record) -> tuple[str, tuple[Accepted, ...]]:
     if len(before) < len(messages):
         return as_request(before), read_calls(member(messages[len(before)], "tool_calls", list))
     if messages and member(messages[-1], "role", str) == "assistant":
-        raise CallError("the assistant answers with no tool call. Remove the record, or that answer.")
+        raise InputError("the assistant answers with no tool call. Remove the record, or that answer.")
     return as_request(messages), ()
 
 
 def read_calls(records: list[Any], rule: str = "exact") -> tuple[Accepted, ...]:
     if not records:
-        raise CallError(
+        raise InputError(
             "its list of calls is empty. Add a call, or leave the key out for an unlabelled request."
         )
     records = [each.get("function", each) if isinstance(each, dict) else each for each in records]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from .call import ARGUMENTS, NAME, Call, below, is_field
-from .errors import UnreadableCall
 from .values import read_value
 
 MAX_CHARACTERS = 100_000
@@ -14,6 +13,10 @@ Span = tuple[int, int]
 _ACTION, _INPUT = "Action:", "Action Input:"
 _AS_A_TOKEN = re.compile("<tool_(.*)>")  # as the models that STE fine-tuned write a name
 _BETWEEN = re.compile(r"[\s,:]*")  # enough to step through JSON that is known to be valid
+
+
+class UnreadableCall(ValueError):
+    """A model's text holds no call. That is the model's failure, not the user's."""
 
 
 def parse_call(text: str) -> Call | None:

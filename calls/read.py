@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from ..common.errors import InputError
 from . import bfcl, nestful, ste
-from .errors import CallError
 from .files import Record, at, json_files, member, read_records, stem
 from .items import Item
 from .messages import read_calls, read_conversation
@@ -21,27 +21,27 @@ def read_data(path: str | Path, tools: str | Path | None = None) -> list[Item] |
     files = json_files(path) if path.is_dir() else [path]
     found = [each for file in files for each in _File(file, shared).read()]
     if not found:
-        raise CallError(
+        raise InputError(
             f"{path} holds no request and no tool. Name a JSON or JSON Lines file, or its folder."
         )
     items = [each for each in found if isinstance(each, Item)]
     for name, count in Counter(item.id for item in items).most_common(1):
         if count > 1:
-            raise CallError(f"{path}: {count} requests have the id {name!r}. Give each its own.")
+            raise InputError(f"{path}: {count} requests have the id {name!r}. Give each its own.")
     return items or [each for each in found if isinstance(each, Tool)]
 
 
 def read_items(path: str | Path, tools: str | Path | None = None) -> list[Item]:
     items = [each for each in read_data(path, tools) if isinstance(each, Item)]
     if not items:
-        raise CallError(f"{path} holds tools and no request. Name a file of requests.")
+        raise InputError(f"{path} holds tools and no request. Name a file of requests.")
     return items
 
 
 def read_tools(path: str | Path) -> tuple[Tool, ...]:
     tools = tuple(each for each in read_data(path) if isinstance(each, Tool))
     if not tools:
-        raise CallError(f"{path} holds requests. Name a file that lists only tools.")
+        raise InputError(f"{path} holds requests. Name a file that lists only tools.")
     return tools
 
 
@@ -75,7 +75,7 @@ class _File:
         elif record.keys() == {"tools"}:
             yield from map(Tool.of, member(record, "tools", list))
         else:
-            raise CallError(
+            raise InputError(
                 f"a record with the keys {list(record)!r:.80} is neither a request nor a tool. "
                 "A request has `request` or `messages`, and a tool has `name` and `parameters`."
             )
@@ -88,11 +88,11 @@ class _File:
         )
         item = Item(name, request, tools, calls)
         if not request.strip():
-            raise CallError("the request is empty. Fill it in, or remove the record.")
+            raise InputError("the request is empty. Fill it in, or remove the record.")
         if "accepted" in given:
             return replace(item, calls=bfcl.read_accepted(member(given, "accepted", list), tools, "exact"))
         if stray := given.keys() & {"call", "tool_call", "tool_calls", "answer", "answers", "ground_truth"}:
-            raise CallError(f"`{stray.pop()}` would be ignored. List the right calls under `calls`.")
+            raise InputError(f"`{stray.pop()}` would be ignored. List the right calls under `calls`.")
         return replace(item, calls=read_calls(member(given, "calls", list))) if "calls" in given else item
 
     @cached_property

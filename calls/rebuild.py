@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import TypeVar
 
+from ..common.errors import InputError
 from .call import Call
-from .errors import CallError
 from .tools import Tool, is_valid
 
 STRATEGIES = ("call", "values", "fields")
@@ -33,7 +33,7 @@ def rebuild(pool: Sequence[Candidate], tools: Sequence[Tool], strategy: str) -> 
     value. `fields` does the same from the set of fields whose calls score best.
     """
     if strategy not in STRATEGIES:
-        raise CallError(f"There is no strategy {strategy!r}. Choose from: {', '.join(STRATEGIES)}.")
+        raise InputError(f"There is no strategy {strategy!r}. Choose from: {', '.join(STRATEGIES)}.")
     tools = tuple(tools)
     valid = [each for each in pool if is_valid(each.call, tools)]
     if not valid:

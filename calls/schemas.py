@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from .errors import CallError
+from ..common.errors import InputError
 
 Schema = dict[str, Any]
 
@@ -44,19 +44,21 @@ def standard(root: Any) -> Schema:
         if not names or "any" in names:
             return {keyword: value for keyword, value in schema.items() if keyword != "type"}
         if unknown := [name for name in names if name not in _TYPES]:
-            raise CallError(f"{unknown[0]!r:.40} is not a type. Use JSON Schema's, such as string or object.")
+            raise InputError(
+                f"{unknown[0]!r:.40} is not a type. Use JSON Schema's, such as string or object."
+            )
         types = [_TYPES[name] for name in names]
         return schema | {"type": types if len(types) > 1 else types[0]}
 
     if not isinstance(root, dict):
-        raise CallError(f"its parameters are {root!r:.40}. Give a JSON Schema object.")
+        raise InputError(f"its parameters are {root!r:.40}. Give a JSON Schema object.")
     return transformed(root, standardise)
 
 
 def target(reference: Any, root: Schema) -> Any:
     """What a `$ref` points at. Only a pointer into the same schema is followed, so nothing is ever fetched."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        raise CallError(
+        raise InputError(
             f"the $ref {reference!r:.80} is not followed. Copy it into $defs, and use #/$defs/NAME."
         )
     found: Any = root
@@ -65,7 +67,7 @@ def target(reference: Any, root: Schema) -> Any:
         try:
             found = found[int(key) if isinstance(found, list) else key]
         except (LookupError, TypeError, ValueError):
-            raise CallError(f"the $ref {reference!r:.80} points at nothing. Add it to the schema.") from None
+            raise InputError(f"the $ref {reference!r:.80} points at nothing. Add it to the schema.") from None
     return found
 
 
@@ -74,6 +76,6 @@ def _check_shape(schema: Schema) -> None:
     for keyword, kind in {**shapes, "required": list, "enum": list}.items():
         if not isinstance(schema.get(keyword, kind()), kind):
             wanted = "a list" if kind is list else "an object"
-            raise CallError(f"`{keyword}` is {schema[keyword]!r:.40}. JSON Schema wants {wanted} there.")
+            raise InputError(f"`{keyword}` is {schema[keyword]!r:.40}. JSON Schema wants {wanted} there.")
     if not all(isinstance(name, str) for name in schema.get("required", ())):
-        raise CallError(f"`required` is {schema['required']!r:.40}. List the names of fields there.")
+        raise InputError(f"`required` is {schema['required']!r:.40}. List the names of fields there.")

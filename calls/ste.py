@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..common.errors import InputError
 from .call import Call
-from .errors import CallError
 from .files import Record, arguments_in, member
 from .items import Item
 from .matching import Accepted
@@ -43,7 +43,7 @@ def read_tool(name: str, text: str) -> Tool:
     try:
         described = read_value(text)[0]
     except ValueError as error:
-        raise CallError(f"the description of {name!r} is not valid JSON ({error}). Mend it.") from None
+        raise InputError(f"the description of {name!r} is not valid JSON ({error}). Mend it.") from None
     required, optional = (member(described, f"{kind}_parameters", list) for kind in ("required", "optional"))
     properties = {
         member(each, "name", str): {key: each[key] for key in ("type", "description") if each.get(key)}

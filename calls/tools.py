@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from ..common.errors import InputError
 from .call import Call
-from .errors import CallError
 from .schemas import Schema, standard, transformed
 
 
@@ -22,12 +22,12 @@ class Tool:
         """From OpenAI's form, with or without its `function` wrapper. Anthropic's and MCP's keys do too."""
         record = record.get("function", record) if isinstance(record, dict) else record
         if not isinstance(record, dict) or not isinstance(record.get("name"), str):
-            raise CallError(f"{record!r:.60} is not a tool. Give it a `name` and `parameters`.")
+            raise InputError(f"{record!r:.60} is not a tool. Give it a `name` and `parameters`.")
         given = [record[key] for key in ("parameters", "input_schema", "inputSchema") if record.get(key)]
         try:
             parameters = standard(given[0] if given else {"type": "object", "properties": {}})
-        except CallError as error:
-            raise CallError(f"tool {record['name']!r:.80}: {error}") from None
+        except InputError as error:
+            raise InputError(f"tool {record['name']!r:.80}: {error}") from None
         return cls(record["name"], str(record.get("description") or "").strip(), parameters)
 
     def closed(self) -> Self:
@@ -52,7 +52,7 @@ class Tool:
         try:
             return self._validator.is_valid(arguments)
         except (RecursionError, Unresolvable):
-            raise CallError(
+            raise InputError(
                 f"tool {self.name!r}: a $ref leads only to itself, or out of the schema. Mend the schema."
             ) from None
 
@@ -67,7 +67,7 @@ class Tool:
         try:
             kind.check_schema(self.parameters)
         except SchemaError as error:
-            raise CallError(
+            raise InputError(
                 f"tool {self.name!r}: {error.json_path}: {error.message:.200}. Mend it."
             ) from None
         return kind(self.parameters, registry=Registry())  # the default registry would fetch a remote $ref

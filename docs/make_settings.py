@@ -4,7 +4,7 @@ import json
 
 from pydantic import BaseModel
 
-from foresay.rl.settings import Settings
+from foresay.config.settings import Settings
 
 
 def table(section, prefix):

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.error import ResetNeeded
 
-from .errors import EnvError, nearest
+from ..common.errors import InputError, nearest
 
 SPLITS = ("train", "validation", "test")
 
@@ -34,7 +34,7 @@ class AnyText(gymnasium.Space[str]):
 
 
 @dataclass(frozen=True)
-class Scene:
+class StepResult:
     """What the player faces after a reset or an action."""
 
     text: str
@@ -62,10 +62,10 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
         self._steps_left = 0
 
     @abstractmethod
-    def begin(self, task_id: str) -> Scene: ...
+    def begin(self, task_id: str) -> StepResult: ...
 
     @abstractmethod
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         """`action` is a model's raw text: it may hold anything."""
 
     @abstractmethod
@@ -88,7 +88,7 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
             task_id = self.task_ids[int(self.np_random.integers(len(self.task_ids)))]
         elif task_id not in self._known_tasks:
             meant = nearest(str(task_id), self.task_ids[:10_000])
-            raise EnvError(f"This split has no task {task_id!r}. The nearest in `task_ids` is {meant!r}.")
+            raise InputError(f"This split has no task {task_id!r}. The nearest in `task_ids` is {meant!r}.")
         self.task_id = task_id
         scene = self.begin(task_id)
         self._steps_left = self.max_steps
@@ -107,7 +107,7 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
     def _known_tasks(self) -> Container[str]:
         return frozenset(self.task_ids)
 
-    def _info(self, scene: Scene) -> dict[str, Any]:
+    def _info(self, scene: StepResult) -> dict[str, Any]:
         info: dict[str, Any] = {"task_id": self.task_id, "success": scene.success}
         if scene.admissible is not None:
             info["admissible"] = list(scene.admissible)

@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from .base import Scene, TaskEnv
-from .errors import EnvError
+from ..common.errors import InputError
+from .base import StepResult, TaskEnv
 from .splits import check_split, seed_for, split_of
 
 _SEEDED_TASKS = 10_000  # a split, where the environment lists no tasks and each seed is one
@@ -29,29 +29,29 @@ class CustomEnv(TaskEnv):
         else:
             self.task_ids = tuple(task for task in self._listed if is_split or split_of(task) == split)
         if not self.task_ids:
-            raise EnvError(
+            raise InputError(
                 f"{name}: none of its tasks is in the {split} split. Add tasks, or take a `split` argument "
                 "and list that split's tasks in `task_ids`."
             )
 
-    def begin(self, task_id: str) -> Scene:
+    def begin(self, task_id: str) -> StepResult:
         if self._listed is None:
             observation, info = self._env.reset(seed=int(task_id.removeprefix("seed-")))
         else:
             seed = int(self.np_random.integers(2**31))
             observation, info = self._env.reset(seed=seed, options={"task_id": self._listed[task_id]})
-        return Scene(self._text(observation), info.get("admissible"))
+        return StepResult(self._text(observation), info.get("admissible"))
 
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         observation, _, terminated, truncated, info = self._env.step(action)
         over = bool(terminated or truncated)
         success = info.get("success", info.get("is_success", None if over else False))
         if not isinstance(success, bool | int | float | np.bool_ | np.number) or success not in (0, 1):
-            raise EnvError(
+            raise InputError(
                 f"{self._name}: can't tell whether the episode succeeded, since info['success'] is {success!r}. "
                 "Set it to True or False on the last step. A reward doesn't say what counts as success."
             )
-        return Scene(
+        return StepResult(
             self._text(observation), info.get("admissible"), over, bool(success), over and not terminated
         )
 
@@ -67,7 +67,7 @@ class CustomEnv(TaskEnv):
 
     def _text(self, observation: Any) -> str:
         if not isinstance(observation, str):
-            raise EnvError(
+            raise InputError(
                 f"{self._name}: its observation is a {type(observation).__name__}, and the agent reads text. "
                 "Describe it as a string, for instance in a gymnasium.ObservationWrapper."
             )

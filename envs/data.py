@@ -4,9 +4,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ..common.errors import InputError
 from .alfworld.install import install as install_alfworld
 from .cache import cache_folder
-from .errors import EnvError
 from .options import check_choice
 from .webshop.install import install as install_webshop
 
@@ -21,7 +21,7 @@ def fetch_data(name: str, source: str | Path | None = None, catalogue: str | Non
     mirror = source if isinstance(source, str) and source.startswith(("http://", "https://")) else None
     local = None if mirror or source is None else Path(source).expanduser().resolve()
     if local and not local.exists():
-        raise EnvError(
+        raise InputError(
             f"{local}: no such file or folder. --from takes a folder, an archive or a web address."
         )
     home = cache_folder(name)
@@ -31,5 +31,5 @@ def fetch_data(name: str, source: str | Path | None = None, catalogue: str | Non
         elif catalogue is None:
             report = install_alfworld(home, local, mirror)
         else:
-            raise EnvError("Only WebShop has catalogues. Leave --catalogue out.")
+            raise InputError("Only WebShop has catalogues. Leave --catalogue out.")
     return "\n".join([*report, f"The files are in {home}."])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import gdown
 from gdown.exceptions import DownloadError
 
-from .errors import EnvError
+from ..common.errors import InputError
 
 _PATIENCE_SECONDS = 60
 
@@ -32,13 +32,13 @@ def download(file: OfficialFile, folder: Path, mirror: str | None) -> Path:
         if not path.exists():
             gdown.download(url, str(path), resume=True, use_cookies=False, timeout=_PATIENCE_SECONDS)
     except (DownloadError, OSError) as error:
-        raise EnvError(
+        raise InputError(
             f"Could not fetch {url}: {' '.join(str(error).split())}\n"
             f"Run the command again to go on, or save it as {file.name} and name its folder with --from."
         ) from error
     if file.sha256 and not file.matches(path):
         path.unlink()
-        raise EnvError(
+        raise InputError(
             f"{url} is not the official {file.name}: its SHA-256 should be {file.sha256}. "
             "Run the command again, or name a folder of files that you trust with --from."
         )

@@ -7,8 +7,8 @@ from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 
+from ..common.errors import InputError
 from .base import SPLITS
-from .errors import EnvError
 from .rows import Row, holds_rows, read_rows
 from .splits import split_of
 
@@ -31,10 +31,10 @@ class Question:
 def read_questions(data: Path) -> Sequence[Question]:
     """Those of every split, from a file or a folder. They are shuffled, so that the first few are a sample."""
     if not data.exists():
-        raise EnvError(f"{data}: no such file or folder. Set `data` to your questions.")
+        raise InputError(f"{data}: no such file or folder. Set `data` to your questions.")
     files = dict.fromkeys([data]) if data.is_file() else _files_in(data)
     if not (questions := _read(tuple((stamp(path), split) for path, split in files.items()))):
-        raise EnvError(f"{data} holds no questions. Give rows with a `question` and an `answer`.")
+        raise InputError(f"{data} holds no questions. Give rows with a `question` and an `answer`.")
     return questions
 
 

@@ -5,8 +5,8 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
-from .base import Scene, TaskEnv
-from .errors import EnvError
+from ..common.errors import InputError
+from .base import StepResult, TaskEnv
 from .options import check_counts
 from .questions import Question, digest, read_questions
 from .splits import check_split
@@ -22,7 +22,7 @@ def parse_action(action: str) -> tuple[str, str]:
 
 def check_share(option: str, value: object) -> None:
     if not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise EnvError(f"`{option}` can't be {value!r}. It takes a number from 0 to 1.")
+        raise InputError(f"`{option}` can't be {value!r}. It takes a number from 0 to 1.")
 
 
 class QuizEnv(TaskEnv):
@@ -40,14 +40,14 @@ class QuizEnv(TaskEnv):
         check_counts(max_steps=max_steps)
         check_share("tool", tool)
         if data is None:
-            raise EnvError(
+            raise InputError(
                 "This environment needs questions. Name their file or folder: --set env.data=PATH."
             )
         self.data, self._tool_share = Path(data).expanduser(), float(tool)
         self.all_questions = read_questions(self.data)
         self._questions = {each.id: each for each in self.all_questions if each.split == split}
         if not self._questions:
-            raise EnvError(
+            raise InputError(
                 f"{data} has no question in the {split} split. Add questions, give them a `split` column, "
                 f"or put a file with {split!r} in its name in a folder with the others."
             )
@@ -64,20 +64,20 @@ class QuizEnv(TaskEnv):
     def oracle_call(self) -> str | None:
         """What the oracle gives the tool, if it has a use for it."""
 
-    def begin(self, task_id: str) -> Scene:
+    def begin(self, task_id: str) -> StepResult:
         self.question: Question = self._questions[task_id]
         self._has_tool, self._used_tool = self.np_random.random() < self._tool_share, False
-        return Scene(f"Question: {self.question.text}\n{self._choices}")
+        return StepResult(f"Question: {self.question.text}\n{self._choices}")
 
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         verb, text = parse_action(action)
         if verb == "answer":
             right = self.is_right(text.strip())
-            return Scene("Right." if right else "Wrong.", over=True, success=right)
+            return StepResult("Right." if right else "Wrong.", over=True, success=right)
         if verb == self.verb and self._has_tool:
             self._used_tool = True
-            return Scene(self.use_tool(text))
-        return Scene(f"You can't do that. {self._choices}")
+            return StepResult(self.use_tool(text))
+        return StepResult(f"You can't do that. {self._choices}")
 
     def oracle(self) -> str:
         if self._has_tool and not self._used_tool and self._steps_left > 1 and (call := self.oracle_call()):

@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from ..common.errors import InputError, nearest
 from .base import TaskEnv
 from .custom import CustomEnv
-from .errors import EnvError, nearest
 
 BUILT_IN = {
     "textworld": "foresay/TextWorld-v0",
@@ -38,14 +38,14 @@ class EnvRecipe:
         try:
             members = vars(import_module(module)) if module else {}
         except ImportError as error:
-            raise EnvError(
+            raise InputError(
                 f"env.name: can't import {module!r}: {error}. Install it, or run from its folder."
             ) from error
         if callable(members.get(member)):
             return cls(EnvSpec(member, entry_point=name), options)
         if member not in gymnasium.registry:
             meant = nearest(member, [*members, *BUILT_IN, *gymnasium.registry])
-            raise EnvError(f"env.name: there is no environment {member!r}. The nearest is {meant!r}.")
+            raise InputError(f"env.name: there is no environment {member!r}. The nearest is {meant!r}.")
         return cls(gymnasium.registry[member], options)
 
     @property
@@ -64,7 +64,9 @@ class EnvRecipe:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for option in arguments.keys() - parameters.keys():
                 meant = nearest(option, [*parameters, "name", "max_steps"])
-                raise EnvError(f"env.{option}: {self.spec.id} has no such option. The nearest is {meant!r}.")
+                raise InputError(
+                    f"env.{option}: {self.spec.id} has no such option. The nearest is {meant!r}."
+                )
         return arguments
 
     def make(self, split: str) -> TaskEnv:

@@ -10,7 +10,7 @@ from typing import Any
 
 from xopen import xopen
 
-from .errors import EnvError
+from ..common.errors import InputError
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _JSON_LINES, _DELIMITED = (".jsonl", ".ndjson"), (".csv", ".tsv")
@@ -32,8 +32,8 @@ class Row:
     place: str  # the file, and where in it
     fields: Mapping[str, Any]  # under our names
 
-    def error(self, message: str) -> EnvError:
-        return EnvError(f"{self.place}: {message}")
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
 
     def text(self, field: str) -> str:
         """Empty if the row has none."""
@@ -44,7 +44,7 @@ class Row:
             raise self.lacks(field)
         return text
 
-    def lacks(self, field: str) -> EnvError:
+    def lacks(self, field: str) -> InputError:
         return self.error(f"there is no {field} here. Give it under one of: {', '.join(_NAMES[field])}.")
 
     def as_text(self, field: str, value: Any) -> str:
@@ -65,7 +65,7 @@ def read_rows(path: Path) -> Iterator[Row]:
         return _json_lines(path)
     if kind == ".json":
         return _json(path)
-    raise EnvError(
+    raise InputError(
         f"Can't tell the format of {path} from its name. Save it as .jsonl, .json, .csv or .tsv, "
         f"with or without {', '.join(_COMPRESSED)}."
     )
@@ -80,14 +80,14 @@ def _lines(path: Path) -> Iterator[str]:
         with xopen(path, "rt", encoding="utf-8-sig", threads=0) as file:
             yield from file
     except UnicodeDecodeError:
-        raise EnvError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from None
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from None
     except Exception as error:  # each decompressor has an error class of its own
-        raise EnvError(f"Can't read {path} ({error}). Check its name, or copy it again.") from None
+        raise InputError(f"Can't read {path} ({error}). Check its name, or copy it again.") from None
 
 
 def _row(place: str, record: Any) -> Row:
     if not isinstance(record, dict):
-        raise EnvError(f"{place}: expected an object, and found {record!r:.60}. Mend or remove it.")
+        raise InputError(f"{place}: expected an object, and found {record!r:.60}. Mend or remove it.")
     given = {name.strip().lower(): value for name, value in record.items()}
     # In reverse, so that the first of a field's names wins.
     return Row(place, {field: given[name] for name, field in reversed(_FIELD_NAMED.items()) if name in given})
@@ -97,12 +97,12 @@ def _parsed(text: str, path: Path, line: int) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
-        raise EnvError(
+        raise InputError(
             f"{path}:{line + error.lineno - 1}: this is not valid JSON ({error.msg}). "
             "Mend it. A .jsonl file has one object a line, and a .json file has one list of them."
         ) from None
     except (RecursionError, ValueError) as error:  # Python's own limits on nesting and digits
-        raise EnvError(f"{path}:{line}: this JSON is past a limit ({error}). Mend or remove it.") from None
+        raise InputError(f"{path}:{line}: this JSON is past a limit ({error}). Mend or remove it.") from None
 
 
 def _json_lines(path: Path) -> Iterator[Row]:
@@ -116,7 +116,9 @@ def _json(path: Path) -> Iterator[Row]:
     whole = _parsed("".join(_lines(path)), path, 1)
     items = whole.get("data", [whole]) if isinstance(whole, dict) else whole
     if not isinstance(items, list):
-        raise EnvError(f"{path} holds neither a list of objects nor SQuAD's `data`. Save it as one of those.")
+        raise InputError(
+            f"{path} holds neither a list of objects nor SQuAD's `data`. Save it as one of those."
+        )
     for number, item in enumerate(items, start=1):
         place = f"{path}, item {number}"
         if isinstance(item, dict) and "paragraphs" in item:
@@ -134,7 +136,7 @@ def _article(place: str, article: dict[str, Any]) -> Iterable[Row]:
             if not question.get("is_impossible")
         ]
     except (KeyError, TypeError, AttributeError):
-        raise EnvError(
+        raise InputError(
             f"{place}: each of `paragraphs` needs a `context` and a list of `qas`, as in SQuAD. Mend it."
         ) from None
 
@@ -154,7 +156,7 @@ def _delimited(path: Path) -> Iterator[Row]:
         line = skip + reader.line_num + 1
         for cells in reader:
             if any(map(str.strip, cells[len(header) :])):
-                raise EnvError(
+                raise InputError(
                     f"{path}:{line}: this row has more cells than the header's {len(header)}. "
                     f"Quote any with a {separator!r}."
                 )
@@ -162,7 +164,7 @@ def _delimited(path: Path) -> Iterator[Row]:
                 yield _row(f"{path}:{line}", dict(zip(header, cells, strict=False)))
             line = skip + reader.line_num + 1
     except csv.Error as error:
-        raise EnvError(
+        raise InputError(
             f"{path}:{line}: a quote is unmatched, or the file is cut off ({error}). "
             "Write a quote in a cell as two."
         ) from None

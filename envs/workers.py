@@ -14,7 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 from .recipe import EnvRecipe
-from .seat import Seat, SeatLost, unwrap
+from .runner import EnvFailure, EnvRunner, unwrap
 
 
 class Worker:
@@ -42,8 +42,8 @@ class Worker:
             code = self._process.exitcode
         self.close()
         if code == -signal.SIGALRM:
-            raise SeatLost(f"the environment gave no answer in {self._timeout:g} s (compute.env_timeout)")
-        raise SeatLost(f"the environment's process died with exit code {code}")
+            raise EnvFailure(f"the environment gave no answer in {self._timeout:g} s (compute.env_timeout)")
+        raise EnvFailure(f"the environment's process died with exit code {code}")
 
     def close(self) -> None:
         if self._process is None:
@@ -74,14 +74,16 @@ class Worker:
         theirs.close()
 
 
-def open_seats(recipe: EnvRecipe, count: int, workers: bool, timeout: float) -> list[Seat] | list[Worker]:
+def open_runners(
+    recipe: EnvRecipe, count: int, workers: bool, timeout: float
+) -> list[EnvRunner] | list[Worker]:
     """No worker can import a class from the user's own script or notebook, so that one plays in this process."""
     importable = recipe.module != "__main__" and "<" not in getattr(
         recipe.spec.entry_point, "__qualname__", ""
     )
     if workers and importable:
         return [Worker(recipe, timeout) for _ in range(count)]
-    return [Seat(recipe) for _ in range(count)]
+    return [EnvRunner(recipe) for _ in range(count)]
 
 
 def _serve(pipe: Connection, recipe: EnvRecipe, timeout: float, environment: dict[str, str]) -> None:
@@ -90,7 +92,7 @@ def _serve(pipe: Connection, recipe: EnvRecipe, timeout: float, environment: dic
     tempfile.tempdir = environment["TMPDIR"]
     watcher = threading.Thread(target=_die_with_parent, args=[tempfile.tempdir], daemon=True)
     watcher.start()
-    seat = Seat(recipe)
+    seat = EnvRunner(recipe)
     with suppress(EOFError, OSError):
         while True:
             request = pipe.recv()

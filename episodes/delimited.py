@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import polars as pl
 
-from .errors import InputError
+from ..common.errors import InputError
 from .source import Source, as_text, read_whole
 
 SEPARATORS = ",;\t|"

@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from .atomic import atomically
-from .errors import InputError
+from ..common.atomic import atomically
+from ..common.errors import InputError
+from ..common.stored import check_format
 from .records import Episode, LostEpisode
 from .source import Source, as_text, read_lines, read_whole, uncompressed_name
-from .stored import check_format
 
 FORMAT = 1
 

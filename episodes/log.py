@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from .errors import InputError, did_you_mean
+from ..common.errors import InputError, did_you_mean
 from .records import Provenance, ScoreKind
 from .source import Source
 

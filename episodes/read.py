@@ -5,8 +5,8 @@ from itertools import chain
 from os import PathLike
 from pathlib import Path
 
+from ..common.errors import InputError, did_you_mean
 from .chat import is_chat
-from .errors import InputError, did_you_mean
 from .flatten import Entry, entries, flatten
 from .jsonl import Record, is_lost, read_records
 from .log import Log, checked

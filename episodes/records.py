@@ -27,9 +27,11 @@ class Step:
     reply: str = ""  # all that the model wrote, reasoning included
     tokens: tuple[int, ...] = ()  # the reply as it was sampled, so that it can be replayed exactly
     admissible: tuple[str, ...] | None = None
-    fields: Mapping[str, Mapping[str, float]] = field(
-        default_factory=dict
-    )  # of a tool call: each one's scores
+    # The scores of each field of a tool call.
+    fields: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    reward: float | None = None  # What the environment paid for this step, if it grades its episodes.
+    prompt_cut: bool = False  # Turns were dropped or shortened to fit the context.
+    reply_cut: bool = False  # The reply was ended by its token limit.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Episode:
     withheld: bool = False  # a gate ended it, so `success` doesn't say how it would have gone
     provenance: Provenance | None = None
     score_kinds: Mapping[str, ScoreKind] = field(default_factory=dict)  # by name; "stated" is the confidence
+    error: str = ""  # How the environment broke after the agent had acted, which fails the episode.
 
 
 @dataclass(frozen=True)

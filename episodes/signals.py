@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .atomic import atomically
-from .errors import InputError
+from ..common.atomic import atomically
+from ..common.errors import InputError
+from ..common.stored import check_format
 from .jsonl import read_records
 from .records import Episode
-from .stored import check_format
 
 FORMAT = 1
 KINDS = ("logprobs", "hidden", "lens", "agreement", "fields")

@@ -8,7 +8,7 @@ from typing import BinaryIO, Literal
 
 from xopen import xopen
 
-from .errors import InputError
+from ..common.errors import InputError
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 MAX_LINE_BYTES = 64 << 20

@@ -8,9 +8,9 @@ from typing import Self
 
 import polars as pl
 
+from ..common.errors import InputError
 from .cells import Column
 from .delimited import read_delimited
-from .errors import InputError
 from .jsonl import Record
 from .log import STATED, Log, guess_kind, refuse_reserved, score_column
 from .records import Provenance, ScoreKind

@@ -27,7 +27,7 @@ class Turn:
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     choices: tuple[Choice, ...]
-    memory: Any = field(default=None, compare=False)  # the policy's handle on states that an update can reuse
+    kv: Any = field(default=None, compare=False)  # the policy's handle on states that an update can reuse
 
 
 @dataclass(frozen=True)

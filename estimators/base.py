@@ -8,10 +8,10 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
+from ..episodes.provenance import identity
 from ..episodes.records import Provenance, ScoreKind
 from ..episodes.signals import Signals
-from ..evaluation.gate import identity
 
 Steps = Sequence[Signals]
 Labelled = tuple[Steps, ArrayLike]  # each step with its episode's outcome

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from ..episodes.signals import Signals
 
 _STEPS_AT_ONCE = 512  # whose embeddings are held together

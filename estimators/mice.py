@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from .base import Estimator, Labelled, Steps, outcomes
 from .bertscore import with_similarities
 from .logprobs import RawConfidence

@@ -9,10 +9,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ..episodes.atomic import atomically
-from ..episodes.errors import InputError
+from ..common.atomic import atomically
+from ..common.errors import InputError
+from ..common.stored import check_format
 from ..episodes.records import Provenance
-from ..episodes.stored import check_format
 from .base import Estimator
 from .fields import FieldScore
 from .logprobs import LogprobScore, RawConfidence, Stated

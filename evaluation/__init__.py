@@ -1,1 +1,1 @@
-"""Metrics, the protocol, the gate and the report."""
+"""The measures of a confidence, with their intervals."""

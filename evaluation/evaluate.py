@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from ..episodes.log import Log
 from ..episodes.read import AnyPath, episode_file, read_log
 from ..episodes.source import refuse_to_overwrite
 from .comparison import differences
 from .protocol import estimates
+from .report.section import Section
 from .result import Evaluation, RunResult
 from .runs import Run, file_labels, runs_of
-from .section import Section
 from .verdict import verdict
 
 
@@ -58,7 +58,7 @@ def evaluate(
         seed=seed,
     )
     if report is not None:
-        from .report import write_report  # matplotlib takes longer to import than a small file to judge
+        from .report.page import write_report  # matplotlib takes longer to import than a small file to judge
 
         write_report(Path(report), result, runs, columns, sections(result) if sections else ())
     return result

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from . import calibration, smoothing
 from .ranking import Tally, levels_of
 from .resampling import Bools, Draws, Floats

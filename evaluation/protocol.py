@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from .calibration import Bins, log_losses, squared_errors, utilities
 from .metrics import checked
 from .ranking import Ranking, Tally, auroc_by_group, levels_of

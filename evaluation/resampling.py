@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from ..episodes.log import Log
 from ..episodes.source import uncompressed_name
 from .baselines import measure_baselines

@@ -10,7 +10,7 @@ from ..episodes.records import Provenance, Step
 from ..episodes.reply import TAGS, Frame, parse_reply
 from ..episodes.signals import Signals
 from ..episodes.turns import Turn
-from .chat import Context
+from .decoding.chat import Context
 
 
 @dataclass(frozen=True)

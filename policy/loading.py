@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..episodes.errors import InputError, did_you_mean
+from ..common.errors import InputError, did_you_mean
 from .settings import ModelSettings
 
 Model = PeftModel | PreTrainedModel

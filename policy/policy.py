@@ -1,28 +1,28 @@
 """The served policy: it answers many conversations at once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from ..episodes.records import Provenance
 from ..episodes.reply import TAGS
 from ..episodes.turns import Turn
-from .cache import Memory
-from .chat import Chat, Context
+from .decoding.chat import Chat, Context
+from .decoding.grammar import Draft, Grammar, Writer
+from .decoding.prompt import Prompt
+from .decoding.sampling import SampledToken, SampleRequest
+from .decoding.tools import split_tools
+from .engine.cache import KVHandle
+from .engine.network import Network, PlainNetwork
+from .engine.packed import PackedNetwork, is_packable
 from .exchange import Answer, Request
-from .grammar import Draft, Grammar, Writer
 from .loading import Model, adapter_digest, base_of
-from .network import Network, PlainNetwork
-from .packed import PackedNetwork, is_packable
-from .prompt import Prompt
-from .sampling import Draw, Question, draw
+from .sampler import Continuation, LocalSampler, Sampler
 from .settings import SamplingSettings
-from .tools import split_tools
 
 _TAG_ROOM = 32  # tokens for the tags and the number
 
@@ -37,14 +37,18 @@ class _Writing:
     prompt: np.ndarray
     draft: Draft
     writer: Writer
-    question: Question
-    memory: Memory | None
+    kv: KVHandle | None
+    question: SampleRequest = field(init=False)
 
     @property
     def tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.draft.tokens, dtype=np.int64)])
 
-    def scripted_question(self) -> Question:
+    def continuation(self) -> Continuation:
+        uniform = self.request.rng.random()
+        return Continuation(self.tokens, self.scripted_question(), uniform, self.request.greedy, self.kv)
+
+    def scripted_question(self) -> SampleRequest:
         if len(self.draft.tokens) >= len(self.request.script):
             return self.question
         token = self.request.script[len(self.draft.tokens)]
@@ -54,6 +58,8 @@ class _Writing:
 
 
 class Policy:
+    writes_number = True  # A policy with a confidence adapter leaves the number to that.
+
     def __init__(
         self,
         model: Model,
@@ -81,6 +87,11 @@ class Policy:
             return PackedNetwork(self.model, self._batch_tokens, self._cuda_graphs)
         return PlainNetwork(self.model, self._batch_tokens)
 
+    @cached_property
+    def sampler(self) -> Sampler:
+        """What draws the tokens. Assign another to roll out on a different engine."""
+        return LocalSampler(self.network)
+
     def provenance(self, env: str = "", split: str = "") -> Provenance:
         model = "+".join(filter(None, [self.base.name_or_path, adapter_digest(self.model)]))
         return Provenance(model, self.prompt.digest, self.sampling.model_dump(), env, split)
@@ -97,40 +108,36 @@ class Policy:
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         """Yield each request's index and answer as soon as it is written, while the others go on."""
         writing = [self._begin(index, request) for index, request in enumerate(requests)]
-        while writing:
+        drawn: list[Any] = [None] * len(writing)  # Sending None starts a writer.
+        while True:
             unfinished = []
-            for reply, drawn in zip(writing, self._draw(writing), strict=True):
+            for reply, token in zip(writing, drawn, strict=True):
                 try:
-                    reply.question = reply.writer.send(drawn)
+                    reply.question = reply.writer.send(token)
                     unfinished.append(reply)
                 except StopIteration:
                     yield reply.index, self._finish(reply)
-            writing = unfinished
+            if not (writing := unfinished):
+                return
+            drawn = self._draw(writing)
 
     def _begin(self, index: int, request: Request) -> _Writing:
         asked = self.ask(request.context, request.observation, request.admissible, request.steps_left)
         draft = Draft()
-        writer = self.grammar.write(draft, request.admissible, request.action, request.draw_number)
-        return _Writing(
-            index, request, asked, np.array(asked.tokens), draft, writer, next(writer), asked.memory
+        writer = self.grammar.write(
+            draft, request.admissible, request.action, request.draw_number, self.writes_number
         )
+        return _Writing(index, request, asked, np.array(asked.tokens), draft, writer, asked.kv)
 
-    @torch.inference_mode()
-    def _draw(self, writing: list[_Writing]) -> list[Draw]:
-        states, memories = self.network.read_on([w.tokens for w in writing], [w.memory for w in writing])
-        for reply, memory in zip(writing, memories, strict=True):
-            reply.memory = memory
-        luck = [reply.request.rng.random() for reply in writing]
-        questions = [reply.scripted_question() for reply in writing]
-        if greedy := [row for row, reply in enumerate(writing) if reply.request.greedy]:
-            coldly = [replace(questions[row], temperature=0) for row in greedy]
-            for row, best in zip(greedy, draw(self.network.head, states[greedy], coldly, luck), strict=True):
-                questions[row] = replace(questions[row], scripted=best.token)
-        return draw(self.network.head, states, questions, luck)
+    def _draw(self, writing: list[_Writing]) -> list[SampledToken]:
+        sampled = self.sampler.sample([reply.continuation() for reply in writing])
+        for reply, (_, kv) in zip(writing, sampled, strict=True):
+            reply.kv = kv
+        return [token for token, _ in sampled]
 
     def _finish(self, reply: _Writing) -> Answer:
         tokens, request = tuple(reply.draft.tokens), reply.request
-        context = self.chat.answer(reply.asked, tokens, reply.memory)
-        for_update = reply.memory if self.network.frozen or self.network.tapped else None
+        context = self.chat.answer(reply.asked, tokens, reply.kv)
+        for_update = reply.kv if self.network.frozen or self.network.tapped else None
         turn = Turn(reply.asked.tokens, tokens, tuple(reply.draft.choices), for_update)
         return Answer(request.step(context.messages[-1], tokens, self.prompt.frame), turn, context)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..episodes.errors import InputError, did_you_mean
+from ..common.errors import InputError, did_you_mean
 from ..episodes.records import Provenance
 from ..episodes.signals import KINDS, Signals
 from ..episodes.turns import Turn
-from .alignment import FindFields, field_tokens
+from .decoding.alignment import FindFields, field_tokens
 from .exchange import Answer, Request
 from .loading import precision
 from .policy import Policy
@@ -134,7 +134,7 @@ class Recorder:
             # Spawning leaves the episode's own stream of luck as it was.
             replace(
                 request,
-                context=replace(request.context, memory=answer.context.memory),
+                context=replace(request.context, kv=answer.context.kv),
                 rng=rng,
                 script=(),
                 greedy=False,
@@ -154,7 +154,7 @@ class Recorder:
         turn = answer.turn
         tokens = np.array(turn.prompt + turn.reply[: max(places, default=0)])
         positions = np.array(places, dtype=np.int64) + len(turn.prompt) - 1
-        return self.policy.network.tapped_outputs(tokens, positions, answer.context.memory)
+        return self.policy.network.tapped_outputs(tokens, positions, answer.context.kv)
 
     @contextmanager
     def _timing(self, kind: str) -> Iterator[None]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..episodes.turns import Turn
-from .network import Network
-from .sampling import IMPOSSIBLE, Question, by_kind, distributions
+from .decoding.sampling import IMPOSSIBLE, SampleRequest, by_kind, distributions
+from .engine.network import Network
 
 _FREE_ROWS = 512  # at a time: logits over the whole vocabulary are the largest tensors of an update
 
@@ -30,9 +30,9 @@ def read_tokens(turn: Turn) -> np.ndarray:
 
 def score(network: Network, turns: Sequence[Turn], temperature: float) -> Scores:
     positions = [np.array([len(turn.prompt) + choice.index - 1 for choice in turn.choices]) for turn in turns]
-    states = network.states([read_tokens(turn) for turn in turns], positions, [turn.memory for turn in turns])
+    states = network.states([read_tokens(turn) for turn in turns], positions, [turn.kv for turn in turns])
     chosen = [(choice, turn.reply[choice.index]) for turn in turns for choice in turn.choices]
-    questions = [Question(c.options, 1.0 if c.role == "number" else temperature) for c, _ in chosen]
+    questions = [SampleRequest(c.options, 1.0 if c.role == "number" else temperature) for c, _ in chosen]
     columns = torch.tensor(
         [[c.options.index(token) if c.options else token] for c, token in chosen], device=states.device
     )

@@ -9,15 +9,15 @@ from itertools import accumulate
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 from ..episodes.records import Provenance
 from ..episodes.reply import CONF, Frame, parse_reply
 from ..episodes.signals import Signals
 from ..episodes.turns import Turn
-from .alignment import FindFields, field_tokens
-from .chat import Context, as_roles
+from .decoding.alignment import FindFields, field_tokens
+from .decoding.chat import Context, as_roles
+from .decoding.prompt import Prompt
 from .exchange import Answer, NoAnswer, Request
-from .prompt import Prompt
 from .settings import SamplingSettings
 
 try:

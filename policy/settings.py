@@ -5,11 +5,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 
-class Section(BaseModel):
+class SettingsSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class ModelSettings(Section):
+class ModelSettings(SettingsSection):
     name: str
     """A Hugging Face chat model, by name or folder."""
     adapter: str | None = None
@@ -26,7 +26,7 @@ class ModelSettings(Section):
     """Adapt only this many of the top layers, which shortens the backward pass. Unset: all."""
 
 
-class SamplingSettings(Section):
+class SamplingSettings(SettingsSection):
     temperature: float = Field(default=1.0, ge=0)
     """For reasoning and actions. The confidence is always the likeliest number. 0 is greedy, and can't train."""
     constrained: bool = True

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import exp
 from pkgutil import resolve_name
 
-from ..episodes.errors import InputError, did_you_mean
+from ..common.errors import InputError, did_you_mean
 from .scoring import RULES, brier, log, spherical
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..episodes.errors import InputError, did_you_mean
+from ..common.errors import InputError, did_you_mean
 from ..episodes.reply import parse_reply
 from .scoring import RULES
 

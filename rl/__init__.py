@@ -1,1 +1,1 @@
-"""Running and training an agent."""
+"""The trainer."""

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from .credit import Row
-from .ranks import Ranks
+from ..common.ranks import Ranks
+from .advantages import Sample
 
 _DAMPING = 0.95
 
 
-def centre_errors(rows: Sequence[Row], entropy: float, ranks: Ranks) -> list[Row]:
+def centre_errors(rows: Sequence[Sample], entropy: float, ranks: Ranks) -> list[Sample]:
     """The rows, with the payoffs of each number's first token moved by most of everyone's mean error."""
     firsts = [next((place for place, payoff in enumerate(row.payoffs) if payoff), None) for row in rows]
     numbers = [(row, first) for row, first in zip(rows, firsts, strict=True) if first is not None]
@@ -26,7 +26,7 @@ def centre_errors(rows: Sequence[Row], entropy: float, ranks: Ranks) -> list[Row
     )
     errors, weight = map(sum, zip(*ranks.each((errors, sum(row.weight for row, _ in numbers))), strict=True))
 
-    def moved(row: Row, first: int | None) -> Row:
+    def moved(row: Sample, first: int | None) -> Sample:
         if first is None:
             return row
         payoffs = list(row.payoffs)

@@ -11,11 +11,11 @@ from peft import set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from ..episodes.atomic import atomically
-from ..episodes.errors import InputError
-from ..episodes.stored import write_json
+from ..common.atomic import atomically
+from ..common.errors import InputError
+from ..common.stored import write_json
+from ..config.agent_config import save_agent
 from ..policy.loading import ADAPTER_WEIGHTS
-from .card import save_agent
 from .learner import Learner
 
 _JUDGE, _CHECKSUMS = "judge.safetensors", "checksums.json"

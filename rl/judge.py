@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, pad
 
+from ..common.ranks import Ranks
+from ..config.settings import Settings
 from ..episodes.records import Episode
 from ..episodes.turns import Group
-from ..policy.network import Network
+from ..policy.engine.network import Network
 from ..rewards.designs import Peers
-from .credit import Row, credit
-from .ranks import Ranks
-from .settings import Settings
+from .advantages import Sample, credit
 
 _RUNNING = 0.99  # of a running mean stays at each step
 _VALUE_INERTIA = 3.0  # how strongly the value head keeps to what earlier iterations taught it
 
 
-class Judge:
+class AdvantageEstimator:
     """Every process holds the same `state`, which a checkpoint keeps."""
 
     def __init__(self, network: Network, settings: Settings, ranks: Ranks) -> None:
@@ -30,7 +30,7 @@ class Judge:
             network.tap([len(network.layers) - 1])
             self.state["value_head"] = torch.zeros(network.base.config.get_text_config().hidden_size + 1)
 
-    def rows(self, groups: Sequence[Group]) -> list[Row]:
+    def rows(self, groups: Sequence[Group]) -> list[Sample]:
         peers = self.peers([[attempt.episode for attempt in group.attempts] for group in groups])
         values = iter(self._values(groups)) if "value_head" in self.state else None
         return [row for group in groups for row in credit(group, self._settings, peers, values)]
@@ -54,7 +54,7 @@ class Judge:
         head = self.state["value_head"]
         mine = [
             [
-                (self._features(turn.prompt, turn.memory), a.episode.success)
+                (self._features(turn.prompt, turn.kv), a.episode.success)
                 for a in group.attempts
                 for turn in a.turns
             ]
@@ -69,8 +69,8 @@ class Judge:
         return [float(np.clip(0.5 + step @ head.numpy(), 0, 1)) for group in mine for step, _ in group]
 
     @torch.inference_mode()
-    def _features(self, prompt: tuple[int, ...], memory: object) -> np.ndarray:
+    def _features(self, prompt: tuple[int, ...], kv: object) -> np.ndarray:
         """The last layer's output before the reply begins, scaled to length 1, and a 1 for the bias."""
-        state: Tensor = self._network.tapped_outputs(np.array(prompt), np.array([len(prompt) - 1]), memory)  # type: ignore
+        state: Tensor = self._network.tapped_outputs(np.array(prompt), np.array([len(prompt) - 1]), kv)  # type: ignore
         state = state[0, 0].float().cpu()
         return pad(layer_norm(state, state.shape) / len(state) ** 0.5, (0, 1), value=1.0).numpy()

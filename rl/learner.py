@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.ranks import Ranks
+from ..config.settings import Settings
+from ..policy.engine.tree import grow_tree
 from ..policy.loading import trainable
 from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
-from ..policy.tree import grow_tree
+from .advantages import Sample
 from .centring import centre_errors
-from .credit import Row
-from .judge import Judge
+from .judge import AdvantageEstimator
 from .losses import clipped_loss, expected_loss, kl_loss, regression_loss
-from .memory import economise_update, within_memory
+from .oom import economise_update, within_memory
 from .optimizer import ShardedAdam
-from .ranks import Ranks
-from .settings import Settings
 
 
 class Learner:
@@ -33,11 +33,11 @@ class Learner:
         self.weights = trainable(policy.model)
         self.optimizer = ShardedAdam(self.weights, ranks)
         self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
-        self.judge = Judge(policy.network, settings, ranks)
+        self.judge = AdvantageEstimator(policy.network, settings, ranks)
         if settings.compute.gradient_checkpointing:
             policy.network.enable_checkpointing()
 
-    def learn(self, rows: Sequence[Row], episodes: int, iteration: int) -> dict[str, float | None]:
+    def learn(self, rows: Sequence[Sample], episodes: int, iteration: int) -> dict[str, float | None]:
         """Update on this process's rows and, through their gradients, the others'. `episodes` counts them all."""
         train = self.settings.train
         rate = train.learning_rate * (1 - 0.9 * min(iteration / (train.decay_iterations or float("inf")), 1))
@@ -71,9 +71,9 @@ class Learner:
     def settle(self) -> None:
         """End training: the policy takes the running mean of its weights."""
         self.optimizer.settle()
-        self.policy.network.cache.forget()
+        self.policy.network.cache.invalidate()
 
-    def accumulate(self, rows: Sequence[Row], episodes: int) -> Counter[str]:
+    def accumulate(self, rows: Sequence[Sample], episodes: int) -> Counter[str]:
         """Leave this process's part of the gradient in the weights' `grad`.
 
         Every term is divided by the update's number of episodes, however the rows are batched or shared out.
@@ -88,15 +88,15 @@ class Learner:
             tally.update({"loss": loss.item() / episodes, **counts})
         return tally
 
-    def _batches(self, rows: Sequence[Row]) -> list[list[Row]]:
+    def _batches(self, rows: Sequence[Sample]) -> list[list[Sample]]:
         batches = self.policy.network.batches([read_tokens(row.turn) for row in rows])
         return [[rows[index] for index in batch] for batch in batches]
 
-    def _evened_out(self, rows: Sequence[Row]) -> list[Row]:
+    def _evened_out(self, rows: Sequence[Sample]) -> list[Sample]:
         """A process that played long episodes passes some on, so that the others don't wait for its update."""
 
-        def portable(batch: list[Row]) -> list[Row]:
-            return [replace(row, turn=replace(row.turn, memory=None)) for row in batch]
+        def portable(batch: list[Sample]) -> list[Sample]:
+            return [replace(row, turn=replace(row.turn, kv=None)) for row in batch]
 
         batches = self._batches(rows)
         costs = [
@@ -104,7 +104,7 @@ class Learner:
         ]
         return [row for batch in self.ranks.even_out(batches, costs, portable) for row in batch]
 
-    def _loss(self, rows: list[Row]) -> tuple[Tensor, dict[str, Any]]:
+    def _loss(self, rows: list[Sample]) -> tuple[Tensor, dict[str, Any]]:
         train, reward = self.settings.train, self.settings.reward
         network, temperature = self.policy.network, self.policy.sampling.temperature
         turns = [row.turn for row in rows]
@@ -145,7 +145,7 @@ class Learner:
                 f"The gradient of iteration {iteration + 1} is not finite, so it was not applied and the "
                 "checkpoints are sound. Start a run with a lower train.learning_rate, or model.dtype=float32."
             )
-        self.policy.network.cache.forget()
+        self.policy.network.cache.invalidate()
         return norm
 
     @contextmanager

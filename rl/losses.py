@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..policy.sampling import IMPOSSIBLE
+from ..policy.decoding.sampling import IMPOSSIBLE
 
 _GAIN = 12  # makes up for what centring takes from the gradient; chosen on the study's validation games
 

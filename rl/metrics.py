@@ -8,11 +8,11 @@ from typing import Any, Self
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 from accelerate.utils import is_wandb_available
 
-from ..episodes.atomic import atomically
-from ..episodes.errors import InputError
+from ..common.atomic import atomically
+from ..common.errors import InputError
+from ..config.run_folder import RunFolder
+from ..config.settings import Settings
 from ..episodes.records import Episode, LostEpisode
-from .run_folder import RunFolder
-from .settings import Settings
 
 Metrics = dict[str, float | None]
 

@@ -8,9 +8,11 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
-from ..envs.base import Scene
+from ..common.errors import InputError
+from ..common.ranks import Ranks
+from ..config.settings import Settings
+from ..envs.base import StepResult
 from ..envs.splits import split_of
-from ..episodes.errors import InputError
 from ..episodes.read import read_whole_episodes
 from ..episodes.records import Episode, Provenance
 from ..episodes.reply import parse_reply
@@ -18,43 +20,41 @@ from ..episodes.turns import Attempt
 from ..policy.exchange import Request
 from ..policy.policy import Policy
 from ..rewards.designs import Design, Peers, find_design
-from .arena import Arena, Split
-from .course import Course, Episodes, Experience
-from .credit import Row, centred, make_row, step_reward
+from ..rollouts.env_pool import EnvPool, Split
+from ..rollouts.play import EpisodeRunner, play
+from ..rollouts.replay import ReplayRunner
+from ..rollouts.seeds import Purpose, Seed, shuffled_tasks
+from .advantages import Sample, centred, make_row, step_reward
 from .learner import Learner
-from .play import Game, play
-from .ranks import Ranks
-from .replay import ReplayedGame
-from .seeds import Purpose, Seed, shuffled_tasks
-from .settings import Settings
+from .online import Episodes, Experience, OnlineSource
 
 _TAGS = re.compile(r"<conf>.{0,12}</conf>|</?(?:think|action|conf)>")
 _FOR_THE_ACTION = 0.5  # the paper's reward for writing the recorded one
 
 
-class ShadowedGame(ReplayedGame):
+class ShadowRunner(ReplayRunner):
     """The recorded actions are written for the model, and it states its own confidence in each."""
 
     def __init__(self, split: Split, recorded: Episode, seed: Seed) -> None:
         super().__init__(split, recorded, seed)
         self.requests: list[Request] = []
 
-    def request(self, scene: Scene) -> Request:
+    def request(self, scene: StepResult) -> Request:
         said = self.recorded.steps[len(self.answers)].action
         # A chat log's message may hold the recording agent's own tags and number.
         action = _TAGS.sub("", parse_reply(said).action or said).strip()
-        self.requests.append(replace(Game.request(self, scene), action=action))
+        self.requests.append(replace(EpisodeRunner.request(self, scene), action=action))
         return self.requests[-1]
 
-    def episode(self, scene: Scene, provenance: Provenance) -> Episode:
+    def episode(self, scene: StepResult, provenance: Provenance) -> Episode:
         steps = tuple(answer.step for answer in self.answers)
         return replace(self.recorded, steps=steps, provenance=provenance, score_kinds={})
 
 
-class OfflineCourse(Course):
+class OfflineSource(OnlineSource):
     """A file's episodes, split by a hash of their task ids."""
 
-    def __init__(self, settings: Settings, ranks: Ranks, arena: Arena) -> None:
+    def __init__(self, settings: Settings, ranks: Ranks, envs: EnvPool) -> None:
         self._path = Path(settings.offline.data or "")
         self._by_task: dict[str, list[Episode]] = defaultdict(list)
         for episode in read_whole_episodes(self._path):
@@ -68,7 +68,7 @@ class OfflineCourse(Course):
         self._max_steps = settings.env.max_steps or longest
         if longest > self._max_steps:
             raise InputError(f"{self._path} has an episode of {longest} steps. Raise env.max_steps to that.")
-        super().__init__(settings, ranks, arena)
+        super().__init__(settings, ranks, envs)
         self._training = [episode for task_id in self.train.task_ids for episode in self._by_task[task_id]]
         self._rate = fmean(episode.success for episode in self._training)
         if self._rate in (0, 1):
@@ -90,8 +90,8 @@ class OfflineCourse(Course):
         design = find_design(self.settings.reward.design)
         policy, drawn = learner.policy, self.ranks.share(self._batch(iteration))
 
-        def shadow() -> tuple[list[ShadowedGame], list[Attempt]]:
-            games = [ShadowedGame(self.train, *each) for each in drawn]
+        def shadow() -> tuple[list[ShadowRunner], list[Attempt]]:
+            games = [ShadowRunner(self.train, *each) for each in drawn]
             return games, list(self._shadow(policy, self.train, games))
 
         games, attempts = self.apart(policy, shadow)
@@ -107,9 +107,9 @@ class OfflineCourse(Course):
         groups = self.ranks.gather([[attempt.episode] for attempt in attempts])
         return Experience([list(group) for group in groups], [row for row in rows if row.turn.choices])
 
-    def examine(self, policy: Policy, tasks: list[tuple[str, Seed]]) -> Iterator[Episodes]:
+    def evaluate(self, policy: Policy, tasks: list[tuple[str, Seed]]) -> Iterator[Episodes]:
         games = [
-            ShadowedGame(self.test, each, seed) for task_id, seed in tasks for each in self._by_task[task_id]
+            ShadowRunner(self.test, each, seed) for task_id, seed in tasks for each in self._by_task[task_id]
         ]
         episodes = (attempt.episode for attempt in self._shadow(policy, self.test, games))
         for _, group in groupby(episodes, key=lambda episode: episode.task_id):
@@ -134,11 +134,13 @@ class OfflineCourse(Course):
         true, drawn = offline.base_rate or self._rate, 0.5 if offline.balance else self._rate
         return true / drawn if success else (1 - true) / (1 - drawn)
 
-    def _shadow(self, policy: Policy, split: Split, games: Sequence[ShadowedGame]) -> Iterator[Attempt]:
-        results = play(policy, self.arena, split, games, together=len(self.arena.seats))
+    def _shadow(self, policy: Policy, split: Split, games: Sequence[ShadowRunner]) -> Iterator[Attempt]:
+        results = play(policy, self.envs, split, games, together=len(self.envs.runners))
         return (result for result in results if isinstance(result, Attempt))  # with no environment, all are
 
-    def _resampled(self, policy: Policy, game: ShadowedGame, design: Design, peers: Peers) -> Iterator[Row]:
+    def _resampled(
+        self, policy: Policy, game: ShadowRunner, design: Design, peers: Peers
+    ) -> Iterator[Sample]:
         """The paper's recipe: fresh replies at each recorded step, which also earn by matching its action."""
         settings, won, count = self.settings, game.recorded.success, self.settings.offline.replies
         requests = [

@@ -6,7 +6,7 @@ from math import isfinite, sqrt
 import torch
 from torch import Tensor
 
-from .ranks import Ranks, deal
+from ..common.ranks import Ranks, deal
 
 # Among a weight's state: its float32 value, of which the model's own may be a rounding, and its running mean.
 _PRECISE, _MEAN = "weight", "mean"

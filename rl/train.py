@@ -16,29 +16,29 @@ from time import perf_counter
 
 import torch
 
-from ..episodes.atomic import atomically
-from ..episodes.errors import InputError
+from ..common.atomic import atomically
+from ..common.errors import InputError
+from ..common.progress import progress
+from ..common.ranks import Ranks
+from ..common.stopping import Stopped
+from ..config.agent_config import save_agent
+from ..config.loading import Overrides, load_settings
+from ..config.run_folder import RunFolder
+from ..config.settings import Settings
 from ..episodes.jsonl import write_episodes
 from ..episodes.records import Episode
 from ..policy.loading import is_whole, load_tokenizer
 from ..policy.policy import Policy
 from ..rewards.designs import find_design
-from .arena import Arena
-from .card import save_agent
+from ..rollouts.env_pool import EnvPool
+from ..rollouts.seeds import judged_tasks
+from ..rollouts.setup import load_policy
 from .checkpoints import restore_checkpoint, save_checkpoint
-from .configure import Overrides, load_settings
-from .course import Course, Episodes
 from .learner import Learner
-from .memory import ADVICE
 from .metrics import Metrics, MetricsLog, check_trackers, describe
-from .offline import OfflineCourse
-from .progress import progress
-from .ranks import Ranks
-from .run_folder import RunFolder
-from .seeds import judged_tasks
-from .serving import load_policy
-from .settings import Settings
-from .stopping import Stopped
+from .offline import OfflineSource
+from .online import Episodes, OnlineSource
+from .oom import ADVICE
 
 _ON_THE_BAR = ("success", "brier", "lost_episodes")
 
@@ -54,8 +54,8 @@ def train(
     settings, run, ranks = load_settings(source, overrides), RunFolder(out), Ranks()
     run.check(settings, resume)
     check_settings(settings, ranks.count)
-    with _memory_explained(), Arena(settings.env, settings.compute) as arena, ExitStack() as held:
-        course = (OfflineCourse if settings.offline.data else Course)(settings, ranks, arena)
+    with _memory_explained(), EnvPool(settings.env, settings.compute) as envs, ExitStack() as held:
+        course = (OfflineSource if settings.offline.data else OnlineSource)(settings, ranks, envs)
         ranks.wait()
         if ranks.is_main:
             held.enter_context(run.claimed(settings, resume, course.test.version))
@@ -83,7 +83,7 @@ def train(
     return run
 
 
-def iterate(course: Course, learner: Learner, iteration: int) -> tuple[Episodes, Metrics]:
+def iterate(course: OnlineSource, learner: Learner, iteration: int) -> tuple[Episodes, Metrics]:
     """Play one batch of groups and learn from it."""
     began, waited = perf_counter(), course.ranks.waited
     experience = course.experience(learner, iteration)
@@ -118,19 +118,19 @@ def check_settings(settings: Settings, processes: int) -> None:
     load_tokenizer(settings.model)
 
 
-def _warm_start(course: Course, folder: Path) -> None:
-    from .warm_start import demonstrations, warm_start  # TRL takes seconds to import
+def _warm_start(course: OnlineSource, folder: Path) -> None:
+    from .sft import demonstrations, warm_start  # TRL takes seconds to import
 
     settings, ranks = course.settings, course.ranks
     with_adapter = settings.model.model_copy(update={"tuning": "lora"})
     policy = load_policy(settings.model_copy(update={"model": with_adapter}), course.train, ranks)
-    warm_start(policy, demonstrations(policy, course.arena, course.train, settings, ranks), settings, ranks)
+    warm_start(policy, demonstrations(policy, course.envs, course.train, settings, ranks), settings, ranks)
     _save(course, policy, folder)
     del policy
     gc.collect()  # before the model is loaded again
 
 
-def _reinforce(course: Course, learner: Learner, run: RunFolder) -> None:
+def _reinforce(course: OnlineSource, learner: Learner, run: RunFolder) -> None:
     settings, ranks, total = course.settings, course.ranks, course.settings.train.iterations
     saved = restore_checkpoint(run.checkpoints, learner)
     with ranks.stop.listening(), ExitStack() as held:
@@ -155,17 +155,17 @@ def _reinforce(course: Course, learner: Learner, run: RunFolder) -> None:
     learner.settle()
 
 
-def _test(course: Course, policy: Policy, path: Path, label: str) -> None:
+def _test(course: OnlineSource, policy: Policy, path: Path, label: str) -> None:
     settings, ranks = course.settings, course.ranks
     tasks = list(ranks.share(judged_tasks(course.test.task_ids, settings.seed, settings.test.tasks)))
     groups = ranks.gather(
-        course.apart(policy, lambda: list(progress(course.examine(policy, tasks), label, len(tasks))))
+        course.apart(policy, lambda: list(progress(course.evaluate(policy, tasks), label, len(tasks))))
     )
     if ranks.is_main:
         write_episodes(path, chain.from_iterable(groups))
 
 
-def _save(course: Course, policy: Policy, folder: Path) -> None:
+def _save(course: OnlineSource, policy: Policy, folder: Path) -> None:
     if course.ranks.is_main:
         with atomically(folder) as draft:
             save_agent(draft, policy, course.settings.model.dtype)

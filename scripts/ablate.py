@@ -24,9 +24,9 @@ def ablate(
     as_json: AsJson = False,
 ) -> None:
     """Compare reward designs with the untrained model and the control, over several seeds."""
-    from ..evaluation.section import print_sections
-    from ..rl.ablate import ablate
-    from ..rl.configure import parse_overrides
+    from ..config.loading import parse_overrides
+    from ..evaluation.report.section import print_sections
+    from ..experiments.ablation.run import ablate
 
     quieten_libraries()
     result = ablate(

@@ -30,9 +30,9 @@ def baselines(
     as_json: AsJson = False,
 ) -> None:
     """Compare the stated confidence with logprobs, a probe and MICE, on the same episodes."""
-    from ..evaluation.section import print_sections
-    from ..rl.baselines import baselines
-    from ..rl.configure import parse_overrides
+    from ..config.loading import parse_overrides
+    from ..evaluation.report.section import print_sections
+    from ..experiments.baselines.run import baselines
 
     quieten_libraries()
     result = baselines(

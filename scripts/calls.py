@@ -33,7 +33,7 @@ def grade(
     else:
         from rich.console import Console
 
-        from ..evaluation.terminal import print_table
+        from ..evaluation.report.terminal import print_table
 
         rows = ([each.id, *(str(getattr(each, name)) for name in CUT_OFFS), each.level] for each in grades)
         print_table(Console(), ["", *(name.replace("_", " ") for name in CUT_OFFS), "level"], rows)
@@ -64,9 +64,9 @@ def rerank(
     as_json: AsJson = False,
 ) -> None:
     """Pick or rebuild the best call out of a greedy one and several samples."""
-    from ..evaluation.section import print_sections
-    from ..rl.configure import parse_overrides
-    from ..rl.rerank import rerank_calls
+    from ..config.loading import parse_overrides
+    from ..evaluation.report.section import print_sections
+    from ..experiments.tool_calls.rerank import rerank_calls
 
     quieten_libraries()
     result = rerank_calls(
@@ -95,9 +95,9 @@ def self_train(
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune on the model's own calls: all of them, the likeliest, and those that a probe passes."""
-    from ..evaluation.section import print_sections
-    from ..rl.configure import parse_overrides
-    from ..rl.self_train import self_train
+    from ..config.loading import parse_overrides
+    from ..evaluation.report.section import print_sections
+    from ..experiments.tool_calls.self_train import self_train
 
     quieten_libraries()
     result = self_train(

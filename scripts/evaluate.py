@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")]
 Columns = Annotated[
@@ -33,7 +33,7 @@ def evaluate(
 ) -> None:
     """Measure how far a confidence can be trusted, and what it knows."""
     from ..evaluation.evaluate import evaluate
-    from ..evaluation.summary import print_summary
+    from ..evaluation.report.summary import print_summary
 
     result = evaluate(
         *paths,

@@ -22,9 +22,9 @@ def foresight(
     as_json: AsJson = False,
 ) -> None:
     """Fork episodes to find the true chance of success, and judge each score against it."""
-    from ..evaluation.foresight import print_foresight
-    from ..rl.configure import parse_overrides
-    from ..rl.foresight import foresight
+    from ..config.loading import parse_overrides
+    from ..experiments.foresight.analysis import print_foresight
+    from ..experiments.foresight.run import foresight
 
     quieten_libraries()
     result = foresight(

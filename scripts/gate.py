@@ -38,8 +38,8 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Choose a threshold on validation episodes, under a maximum risk or from costs."""
-    from ..evaluation.gate_fit import fit_gate
-    from ..evaluation.gate_summary import print_fitted
+    from ..gate.fit import fit_gate
+    from ..gate.summary import print_fitted
 
     fitted = fit_gate(
         path,
@@ -68,8 +68,8 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Replay episodes through a gate: coverage, risk, handoffs and cost."""
-    from ..evaluation.gate_apply import apply_gate
-    from ..evaluation.gate_summary import print_applied
+    from ..gate.apply import apply_gate
+    from ..gate.summary import print_applied
 
     costs = {"error_cost": error_cost, "handoff_cost": handoff_cost, "step_cost": step_cost}
     show(apply_gate(gate_file, path, **costs, columns=renamed(column), seed=seed), print_applied, as_json)
@@ -88,8 +88,8 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Show drift and what the gate separates, and sample both sides for review."""
-    from ..evaluation.gate_audit import audit_gate
-    from ..evaluation.gate_summary import print_audit
+    from ..gate.audit import audit_gate
+    from ..gate.summary import print_audit
 
     audited = audit_gate(gate_file, path, out, sample=sample, columns=renamed(column), seed=seed)
     show(audited, print_audit, as_json, wrote=out)

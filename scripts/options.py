@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from ..episodes.errors import InputError
+from ..common.errors import InputError
 
 Item = TypeVar("Item")
 

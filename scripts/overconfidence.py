@@ -26,9 +26,9 @@ def overconfidence(
     as_json: AsJson = False,
 ) -> None:
     """Compare overconfidence with no tool, with search, with noisy search and with code."""
-    from ..evaluation.section import print_sections
-    from ..rl.configure import parse_overrides
-    from ..rl.overconfidence import overconfidence
+    from ..config.loading import parse_overrides
+    from ..evaluation.report.section import print_sections
+    from ..experiments.overconfidence.run import overconfidence
 
     quieten_libraries()
     result = overconfidence(

@@ -35,8 +35,9 @@ def rollout(
     ] = None,
 ) -> None:
     """Play tasks and record the episodes."""
-    from ..rl.configure import import_function, parse_overrides
-    from ..rl.rollout import rollout
+    from ..common.imports import import_object
+    from ..config.loading import parse_overrides
+    from ..rollouts.rollout import rollout
 
     quieten_libraries()
     result = rollout(
@@ -48,7 +49,7 @@ def rollout(
         attempts=attempts,
         gate=gate,
         retries=retries,
-        handoff=import_function(handoff) if handoff else None,
+        handoff=import_object(handoff, "--handoff") if handoff else None,
         estimators=estimators or (),
         signals=comma_list(signals, str),
         layers=comma_list(layers, int),

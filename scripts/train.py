@@ -23,12 +23,12 @@ def train(
     ] = False,
 ) -> None:
     """Train an agent, and test its confidence on unseen tasks before and after."""
-    from ..rl.configure import load_settings, parse_overrides
+    from ..config.loading import load_settings, parse_overrides
 
     settings = load_settings(source, parse_overrides(assignments) | ({"control": control} if control else {}))
 
-    from ..evaluation.before_after import print_before_and_after
     from ..evaluation.evaluate import evaluate
+    from ..evaluation.report.before_after import print_before_and_after
     from ..rl.train import train
 
     quieten_libraries()

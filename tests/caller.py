@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from foresay.envs.base import Scene
+from foresay.envs.base import StepResult
 from foresay.envs.tools.env import ToolsEnv
+from foresay.policy.decoding.prompt import Prompt
+from foresay.policy.decoding.tools import native_frame
 from foresay.policy.loading import adapt
 from foresay.policy.policy import Policy
-from foresay.policy.prompt import Prompt
 from foresay.policy.settings import ModelSettings, SamplingSettings
-from foresay.policy.tools import native_frame
-from foresay.rl.warm_start import to_examples
+from foresay.rl.sft import to_examples
 from tests import tiny
 from tests.calls.samples import write
 
@@ -35,7 +35,7 @@ def save_caller(folder, encoder):
     """Gives a settings file. Its model has a Hermes-style template, and is pretrained in full to write calls."""
     data = write(folder / "requests.jsonl", map(request, range(160)))
     env, rng = ToolsEnv(str(data)), np.random.default_rng(0)
-    moves = [(Scene(env.reset(options={"task_id": task})[0]), env.oracle()) for task in env.task_ids]
+    moves = [(StepResult(env.reset(options={"task_id": task})[0]), env.oracle()) for task in env.task_ids]
     words = tiny.tokenizer("split", tiny.HERMES, also=())
     prompt = Prompt.for_game(env.instructions, 1, SamplingSettings(), native_frame(words))
     pieces = [prompt.instructions, '{"type": "function", "function": {"name": "', *TOOLS, *COLOURS]

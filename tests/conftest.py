@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.commands"]
+WARM = {"warmup.steps": 3, "warmup.episodes": 4, "train.kl": 0.01}
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their models are tiny
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # some tests use the trainers of TRL directly
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -43,6 +46,14 @@ compute = {{ workers = false, batch_episodes = 16 }}
 log = {{ checkpoint_every = 1, trackers = [] }}
 """)
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_preset, tmp_path_factory):
+    """A finished run, which tests must leave as it is."""
+    import foresay
+
+    return foresay.train(tiny_preset, tmp_path_factory.mktemp("runs") / "tiny", WARM).path
 
 
 @pytest.fixture(scope="session")

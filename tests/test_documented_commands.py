@@ -10,7 +10,8 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import foresay
-from foresay.rl import configure, source
+from foresay.config import loading as configure
+from foresay.config import runs as source
 from foresay.scripts.cli import app
 
 ROOT = Path(__file__).parent.parent

@@ -11,15 +11,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {
+_BELOW_ROLLOUTS = {"episodes", "calls", "envs", "rewards", "policy", "estimators", "gate", "config"}
+MAY_IMPORT = {  # Besides `common`.
+    "common": set(),
     "episodes": set(),
     "calls": set(),
     "envs": {"calls"},
     "rewards": {"episodes"},
     "policy": {"episodes"},
     "evaluation": {"episodes"},
+    "gate": {"episodes", "evaluation"},
     "estimators": {"episodes", "calls", "evaluation"},
-    "rl": {"episodes", "calls", "envs", "rewards", "policy", "evaluation", "estimators"},
+    "config": {"episodes", "envs", "rewards", "policy"},
+    "rollouts": _BELOW_ROLLOUTS,
+    "rl": {*_BELOW_ROLLOUTS, "evaluation", "rollouts"},
+    "experiments": {*_BELOW_ROLLOUTS, "evaluation", "rollouts", "rl"},
 }
 
 
@@ -32,9 +38,8 @@ def folders_imported_by(path):
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_run_one_way(folder):
-    assert {
-        name for path in (ROOT / folder).rglob("*.py") for name in folders_imported_by(path)
-    } <= MAY_IMPORT[folder]
+    imported = {name for path in (ROOT / folder).rglob("*.py") for name in folders_imported_by(path)}
+    assert imported <= {"common", *MAY_IMPORT[folder]}
 
 
 def test_the_command_line_logs_gates_and_environments_load_no_torch():

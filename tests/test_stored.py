@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import foresay
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
+from foresay.config.run_folder import RunFolder, read_settings
 from foresay.episodes.signals import read_signals
 from foresay.estimators.store import load_estimator
-from foresay.rl.run_folder import RunFolder, read_settings
 from tests.estimators.test_estimators import simulate
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -7,11 +7,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from foresay.policy.chat import Context
+from foresay.policy.decoding.chat import Context
+from foresay.policy.decoding.prompt import Prompt
 from foresay.policy.exchange import Request
 from foresay.policy.loading import adapt, trainable
 from foresay.policy.policy import Policy
-from foresay.policy.prompt import Prompt
 from foresay.policy.settings import ModelSettings, SamplingSettings
 
 CHATML = (

@@ -17,7 +17,7 @@ from textworld.envs.pddl.logic import GameLogic as Grammar
 from textworld.generator.game import EntityInfo
 from textworld.logic import GameLogic, Placeholder, Proposition, State, Type, Variable
 
-from ..errors import EnvError
+from ...common.errors import InputError
 from .files import read_game
 from .grounding import ground
 from .oracle import Fact, Move, read_problem
@@ -51,7 +51,7 @@ class Game:
         try:
             self._grammar = _parsed(_TASK_SENTENCE.sub(_ANY_TASK, file.grammar, count=1))
         except Exception as error:  # TextWorld lets those of three parsers through
-            raise EnvError(f"{path}: its grammar can't be read ({error}). Delete this game.") from error
+            raise InputError(f"{path}: its grammar can't be read ({error}). Delete this game.") from error
         self._things = {
             thing: _entity(thing, grounding.types[thing], name) for thing, name in self.names.items()
         }

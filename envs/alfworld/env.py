@@ -5,15 +5,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from zlib import crc32
 
-from ..base import Scene, TaskEnv
-from ..errors import EnvError
+from ...common.errors import InputError
+from ..base import StepResult, TaskEnv
 from ..options import check_choice, check_counts
 from .files import FOLDER_OF_SPLIT, TASK_TYPES, read_game, release_folder
 from .oracle import plan
 from .selection import select_games
 
 if not all(map(find_spec, ("alfworld", "fast_downward"))):
-    raise EnvError(
+    raise InputError(
         "ALFWorld's engine is not installed. Run `pip install '.[alfworld]'` under Python 3.11 or "
         "3.12. Building it takes cmake and a C++ compiler."
     )
@@ -60,11 +60,11 @@ class ALFWorldEnv(TaskEnv):
     def prepare(self, task_id: str) -> None:
         ground(read_game(self._paths[task_id]))
 
-    def begin(self, task_id: str) -> Scene:
+    def begin(self, task_id: str) -> StepResult:
         self._play = Playthrough(self._paths[task_id])
         return self._scene(self._whereabouts() if self._hint else "")
 
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         self._play.play(action.strip())
         return self._scene()
 
@@ -78,6 +78,6 @@ class ALFWorldEnv(TaskEnv):
         needed = (move.things for move in moves if move.action in ("pickupobject", "toggleobject"))
         return "".join(f"\nHint: {names[thing]} is at {names[place]}." for thing, place in needed)
 
-    def _scene(self, addition: str = "") -> Scene:
+    def _scene(self, addition: str = "") -> StepResult:
         play = self._play
-        return Scene(play.text + addition, tuple(play.commands), over=play.won, success=play.won)
+        return StepResult(play.text + addition, tuple(play.commands), over=play.won, success=play.won)

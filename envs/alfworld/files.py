@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...common.errors import InputError
 from ..cache import cache_folder
-from ..errors import EnvError
 
 RELEASE = "json_2.1.1"  # later releases keep this name for their folder
 GAME_FILE = "game.tw-pddl"
@@ -44,7 +44,7 @@ class GameFile:
         """How this game's release words putting a thing down."""
         template = re.search(r'action PutObject\s*{\s*template :: "(.*?)"', self.grammar)
         if template is None:
-            raise EnvError(f"{self.path}: its grammar has no PutObject action, as ALFWorld's do. {_FIX}.")
+            raise InputError(f"{self.path}: its grammar has no PutObject action, as ALFWorld's do. {_FIX}.")
         return template[1].format(o="mug 1", r="shelf 2")
 
 
@@ -52,9 +52,9 @@ def read_game(path: Path) -> GameFile:
     try:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
-        raise EnvError(f"{path} is not JSON ({error}). Delete it. {_FIX}.") from error
+        raise InputError(f"{path} is not JSON ({error}). Delete it. {_FIX}.") from error
     if not isinstance(fields, dict) or not all(isinstance(fields.get(part), str) for part in _PARTS):
-        raise EnvError(f"{path} is not a game: it needs the texts {', '.join(_PARTS)}. Delete it. {_FIX}.")
+        raise InputError(f"{path} is not a game: it needs the texts {', '.join(_PARTS)}. Delete it. {_FIX}.")
     domain, problem, grammar = (fields[part] for part in _PARTS)
     return GameFile(path, domain, problem, grammar, solvable=fields.get("solvable") is True)
 
@@ -63,7 +63,7 @@ def release_folder(data: str | Path | None) -> Path:
     folder = cache_folder("alfworld") if data is None else Path(data).expanduser().resolve()
     release = folder if folder.name == RELEASE else folder / RELEASE
     if not release.is_dir():
-        raise EnvError(f"{folder} has no {RELEASE} folder. {_FIX}, or set `data` to a folder that has one.")
+        raise InputError(f"{folder} has no {RELEASE} folder. {_FIX}, or set `data` to a folder that has one.")
     return release
 
 
@@ -74,5 +74,7 @@ def game_paths(split_folder: Path) -> dict[str, Path]:
         for path in sorted(split_folder.glob(f"*/*/{GAME_FILE}"))
     }
     if not paths:
-        raise EnvError(f"{split_folder} has no <task>/<trial>/{GAME_FILE}. {_FIX}, or choose another split.")
+        raise InputError(
+            f"{split_folder} has no <task>/<trial>/{GAME_FILE}. {_FIX}, or choose another split."
+        )
     return {task: path for task, path in paths.items() if "movable" not in task and "Sliced" not in task}

@@ -13,9 +13,9 @@ import fast_downward
 from alfworld.agents.utils.misc import Demangler
 from textworld.generator.game import EntityInfo
 
+from ...common.atomic import made_once
+from ...common.errors import InputError
 from ..cache import cache_folder
-from ..errors import EnvError
-from ..once import made_once
 from .files import GameFile
 
 ENGINE = ", ".join(f"{name} {version(name)}" for name in ("alfworld", "textworld", "fast-downward-textworld"))
@@ -46,7 +46,7 @@ def _translate(game: GameFile) -> Grounding:
     try:
         task, sas = cast(tuple[Any, str], fast_downward.pddl2sas(game.domain, game.problem))
     except (Exception, SystemExit) as error:  # it reports bad PDDL in many ways
-        raise EnvError(f"{game.path}: its PDDL can't be read ({error!r}). Delete this game.") from error
+        raise InputError(f"{game.path}: its PDDL can't be read ({error!r}). Delete this game.") from error
     finally:
         sys.argv = arguments
     facts = [[atom.predicate, *atom.args] for atom in task.init if getattr(atom, "predicate", "=") != "="]

@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ...common.errors import InputError
 from ..download import OfficialFile, download
-from ..errors import EnvError
 from .files import GAME_FILE, RELEASE, game_paths, read_game
 
 # The text games alone. The release's other archives serve the visual tasks.
@@ -37,8 +37,8 @@ def install(home: Path, source: Path | None, mirror: str | None) -> list[str]:
             _unpack(origin, draft.parent)
         try:
             report = _count_games(draft)
-        except EnvError as error:
-            raise EnvError(str(error).replace(str(draft), str(origin))) from error
+        except InputError as error:
+            raise InputError(str(error).replace(str(draft), str(origin))) from error
         if (home / RELEASE).exists():
             (home / RELEASE).rename(Path(scratch) / "old")
         draft.rename(home / RELEASE)
@@ -60,7 +60,7 @@ def _games_in(source: Path) -> Path:
             return source / name
     archives = [*source.glob("*.zip"), *source.glob("*.tar*")]
     if len(archives) != 1:
-        raise EnvError(
+        raise InputError(
             f"{source} holds neither {RELEASE} nor {GAMES.name}. Name the archive itself with --from."
         )
     return archives[0]
@@ -77,7 +77,7 @@ def _unpack(archive: Path, folder: Path) -> None:
                 members.extractall(folder, filter="data")
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).splitlines()[0].rstrip(":")
-        raise EnvError(
+        raise InputError(
             f"{archive} can't be unpacked as a zip or tar archive ({cause}). Fetch it again."
         ) from error
 
@@ -85,7 +85,9 @@ def _unpack(archive: Path, folder: Path) -> None:
 def _count_games(release: Path) -> list[str]:
     splits = sorted({game.parents[2] for game in release.glob(f"*/*/*/{GAME_FILE}")})
     if not splits:
-        raise EnvError(f"{release} holds no {RELEASE}/<split>/<task>/<trial>/{GAME_FILE}. Use {GAMES.name}.")
+        raise InputError(
+            f"{release} holds no {RELEASE}/<split>/<task>/<trial>/{GAME_FILE}. Use {GAMES.name}."
+        )
     solvable = Counter(
         split.name for split in splits for path in game_paths(split).values() if read_game(path).solvable
     )

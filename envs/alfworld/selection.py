@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import EnvError
+from ...common.errors import InputError
 from .files import GameFile, game_paths, read_game
 from .oracle import plan, read_problem
 
@@ -39,13 +39,13 @@ def _select(
                 paths[task_id] = path
                 wordings.setdefault(game.put_command, path)
     if not paths:
-        raise EnvError(
+        raise InputError(
             f"{split_folder} has no solvable game within `task_types`, `max_walkthrough` and "
             "`max_receptacles`. Widen them, or choose another split."
         )
     if len(wordings) > 1:
         examples = " and ".join(f"{path} says `{wording}`" for wording, path in wordings.items())
-        raise EnvError(f"Two releases are mixed: {examples}. Keep each in a folder of its own.")
+        raise InputError(f"Two releases are mixed: {examples}. Keep each in a folder of its own.")
     return Selection(paths, *wordings)
 
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from ..errors import EnvError
+from ...common.errors import InputError
 from .syscalls import write_filter
 
 _PACKAGES = ("mpmath", "numpy", "sympy")
@@ -36,7 +36,7 @@ class Sandbox:
 
     def __init__(self, limits: Limits) -> None:
         if (bwrap := shutil.which("bwrap")) is None:
-            raise EnvError(f"The Python tool's sandbox is missing: there is no `bwrap`. {_HOW_TO_MEND}")
+            raise InputError(f"The Python tool's sandbox is missing: there is no `bwrap`. {_HOW_TO_MEND}")
         self._limits = limits
         self._packages = [
             Path(spec.origin).parent for spec in map(find_spec, _PACKAGES) if spec and spec.origin
@@ -47,7 +47,7 @@ class Sandbox:
             if (output := self.run("6 * 7")) != "42":
                 raise OSError(f"it printed {output!r} for 6 * 7")
         except OSError as error:
-            raise EnvError(f"The Python tool's sandbox can't start: {error}. {_HOW_TO_MEND}") from error
+            raise InputError(f"The Python tool's sandbox can't start: {error}. {_HOW_TO_MEND}") from error
 
     def run(self, code: str, seed: int = 0) -> str:
         """What the code printed, and which limit it met. An OSError is the sandbox's fault, not the code's."""

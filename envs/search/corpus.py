@@ -9,9 +9,9 @@ from typing import Any
 import bm25s
 import numpy as np
 
+from ...common.atomic import made_once
+from ...common.errors import InputError
 from ..cache import cache_folder
-from ..errors import EnvError
-from ..once import made_once
 from ..questions import digest
 from ..webshop.analysis import count_terms
 
@@ -58,7 +58,7 @@ def _index(source: Path, documents: Iterable[Document], length: int, folder: Pat
     ]
     terms = list(map(_terms, texts))
     if not any(terms):
-        raise EnvError(
+        raise InputError(
             f"{source} has no passages to search. Give each question a `context`, set `corpus` to a file "
             "of passages, set `service` to your own search, or set `tool` to false."
         )

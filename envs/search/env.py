@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import EnvError
+from ...common.errors import InputError
 from ..options import check_counts
 from ..questions import digest, is_corpus, stamp
 from ..quiz import QuizEnv, check_share
@@ -40,7 +40,7 @@ class SearchEnv(QuizEnv):
         check_share("noise", noise)
         check_counts(results=results, passage_chars=passage_chars)
         if corpus and service:
-            raise EnvError("`corpus` and `service` are both set, and only one can be searched. Unset one.")
+            raise InputError("`corpus` and `service` are both set, and only one can be searched. Unset one.")
         self._noise, self._results = noise, results
         self.version = f"search {self.version}"
         if not tool:
@@ -78,6 +78,6 @@ class SearchEnv(QuizEnv):
             documents = sorted({(each.title, each.passage) for each in self.all_questions})
             return Corpus(self.data, digest(documents), documents, length), "questions"
         if not path.is_file():
-            raise EnvError(f"{path}: no such file. Set `corpus` to a file of passages.")
+            raise InputError(f"{path}: no such file. Set `corpus` to a file of passages.")
         rows = ((row.text("title"), row.need("passage")) for row in read_rows(path))
         return Corpus(path, stamp(path), rows, length), f"{path.name}({path.stat().st_size})"

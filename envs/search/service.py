@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import islice
 from pkgutil import resolve_name
 
-from ..errors import EnvError
+from ...common.errors import InputError
 from .corpus import passages
 
 Search = Callable[[str, int], list[str]]  # from a query and a count to that many passages or fewer
@@ -15,9 +15,11 @@ def open_service(path: str, length: int) -> Search:
     try:
         service = resolve_name(path)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise EnvError(f"`service`: can't import {path!r}: {error}. Write it as module:function.") from error
+        raise InputError(
+            f"`service`: can't import {path!r}: {error}. Write it as module:function."
+        ) from error
     if not callable(service):
-        raise EnvError(f"`service`: {path!r} is not a function. Name one that takes a query and a count.")
+        raise InputError(f"`service`: {path!r} is not a function. Name one that takes a query and a count.")
 
     def search(query: str, count: int) -> list[str]:
         found = service(query, count)

@@ -10,7 +10,7 @@ import textworld
 from textworld.generator.data import KnowledgeBase
 from textworld.logic import GameLogic
 
-from ..base import Scene, TaskEnv
+from ..base import StepResult, TaskEnv
 from ..options import check_counts
 from ..splits import check_split, seed_for
 from .games import Recipe, find_games
@@ -67,7 +67,7 @@ class TextWorldEnv(TaskEnv):
     def prepare(self, task_id: str) -> None:
         self._story_file(task_id)
 
-    def begin(self, task_id: str) -> Scene:
+    def begin(self, task_id: str) -> StepResult:
         self.close()
         with warnings.catch_warnings(
             action="ignore", category=UserWarning
@@ -77,7 +77,7 @@ class TextWorldEnv(TaskEnv):
         self._state = self._engine.reset()
         return self._scene(_BANNER.sub("", self._state.feedback))
 
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         # The interpreter only ever sees the game's own commands: raw text can hang it or write files.
         commands = {_gist(command): command for command in self._state.admissible_commands}
         command = commands.get(_gist(action))
@@ -98,10 +98,10 @@ class TextWorldEnv(TaskEnv):
         game = self._games[task_id]
         return game.story_file() if isinstance(game, Recipe) else game
 
-    def _scene(self, feedback: str) -> Scene:
+    def _scene(self, feedback: str) -> StepResult:
         text = _CLOSING_MENU.sub("", _STATUS_LINE.sub("", feedback))
         lines = (line.strip() for line in text.splitlines())
-        return Scene(
+        return StepResult(
             text="\n".join(filter(None, lines)),
             admissible=self._state.admissible_commands,
             over=self._state.won or self._state.lost,

@@ -8,10 +8,10 @@ import textworld
 from textworld.generator import QuestGenerationError, compile_game, make_game
 from textworld.generator.data import KnowledgeBase
 
+from ...common.atomic import made_once
+from ...common.errors import InputError
 from ..base import SPLITS
 from ..cache import cache_folder
-from ..errors import EnvError
-from ..once import made_once
 from ..splits import split_of
 
 _TRIES = 50  # a small world sometimes holds no quest of the length asked for
@@ -55,7 +55,7 @@ class Recipe:
                 return make_game(options), options
             except QuestGenerationError:
                 continue
-        raise EnvError(
+        raise InputError(
             f"TextWorld found no quest of {self.quest_length} steps in {self.rooms} rooms with "
             f"{self.objects} objects. Raise `rooms` or `objects`, or shorten `quest_lengths`."
         )
@@ -64,7 +64,7 @@ class Recipe:
 def find_games(folder: Path, split: str) -> dict[str, Path]:
     """A split's story files by task id: those in the sub-folder of its name, if the games are so sorted."""
     if not folder.is_dir():
-        raise EnvError(f"{folder}: no such folder. `data` names a folder of TextWorld games.")
+        raise InputError(f"{folder}: no such folder. `data` names a folder of TextWorld games.")
     stories = {
         path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.z8"))
     }
@@ -73,7 +73,7 @@ def find_games(folder: Path, split: str) -> dict[str, Path]:
     else:
         chosen = {task: path for task, path in stories.items() if split_of(task) == split}
     if not chosen:
-        raise EnvError(
+        raise InputError(
             f"{folder}: none of its {len(stories)} .z8 games is in the {split} split. "
             f"Add games, or sort them into sub-folders named {', '.join(SPLITS)}."
         )
@@ -84,11 +84,11 @@ def find_games(folder: Path, split: str) -> dict[str, Path]:
 
 def _check_story(story: Path) -> None:
     if not story.with_suffix(".json").is_file():
-        raise EnvError(
+        raise InputError(
             f"{story}: the .json file that tw-make wrote with it is missing. Put it beside the game."
         )
     # The interpreter ends the process on a bad story. Its header gives the version, and the length in eights.
     with story.open("rb") as file:
         header = file.read(64)
     if header[:1] != b"\x08" or story.stat().st_size < max(64, 8 * int.from_bytes(header[26:28])):
-        raise EnvError(f"{story}: not a whole .z8 game. Copy it again, or remake it with tw-make.")
+        raise InputError(f"{story}: not a whole .z8 game. Copy it again, or remake it with tw-make.")

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ...calls.errors import CallError
 from ...calls.items import Item, Progress
 from ...calls.matching import UNREADABLE, Marks
 from ...calls.parsing import parse_call
 from ...calls.read import read_items
 from ...calls.references import label_of
 from ...calls.tools import Tool
-from ..base import SPLITS, Scene, TaskEnv
-from ..errors import EnvError
+from ...common.errors import InputError
+from ..base import SPLITS, StepResult, TaskEnv
 from ..options import check_choice, check_counts
 
 UNLABELLED = "unlabelled"
@@ -45,14 +44,14 @@ class ToolsEnv(TaskEnv):
         check_choice("descriptions", descriptions, (True, False))
         check_counts(labelled=1 if labelled is None else labelled, distractors=distractors or 1)
         if type(held_out) not in (int, float) or not 0 < held_out <= 1:
-            raise EnvError(f"`held_out` can't be {held_out!r}. It takes a share above 0, up to 1.")
+            raise InputError(f"`held_out` can't be {held_out!r}. It takes a share above 0, up to 1.")
         if data is None:
-            raise EnvError("The tools environment needs requests. Set env.data to their file or folder.")
+            raise InputError("The tools environment needs requests. Set env.data to their file or folder.")
         items, self.notes, digest = _load(data, tools, _last_change(data, tools))
         self.items = {item.id: item for item in _splits(items, held_out, labelled)[split]}
         if not self.items:
             advice = "Add requests with no calls, or set env.labelled" if split == UNLABELLED else "Add more"
-            raise EnvError(f"{data}: none of its {len(items)} requests is in the {split} split. {advice}.")
+            raise InputError(f"{data}: none of its {len(items)} requests is in the {split} split. {advice}.")
         super().__init__(max(1, *(len(item.calls) for item in items)))
         self.task_ids = tuple(self.items)
         self.instructions = _ONE_CALL if self.max_steps == 1 else f"{_ONE_CALL} {_SEVERAL_CALLS}"
@@ -78,28 +77,30 @@ class ToolsEnv(TaskEnv):
             marks, progress = progress.after(parse_call(action))
             yield marks
 
-    def begin(self, task_id: str) -> Scene:
+    def begin(self, task_id: str) -> StepResult:
         self._progress, self._marks = Progress(self.items[task_id]), None
         tools = [(t if self._descriptions else t.undescribed()).as_openai() for t in self.offered(task_id)]
         # In the form that a policy hands on to its model's chat template.
-        return Scene(f"<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n{self._progress.item.request}")
+        return StepResult(
+            f"<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n{self._progress.item.request}"
+        )
 
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         if not self._progress.item.calls:
-            return Scene("This request has no accepted call to compare with.", over=True)
+            return StepResult("This request has no accepted call to compare with.", over=True)
         self._marks, self._progress = self._progress.after(parse_call(action))
         if not self._marks.right:
-            return Scene(
+            return StepResult(
                 "That is no call." if self._marks == UNREADABLE else "That call is wrong.", over=True
             )
         if self._progress.done:
-            return Scene("Done.", over=True, success=True)
-        return Scene(f"Its result is ${label_of(len(self._progress.made) - 1)}$.")
+            return StepResult("Done.", over=True, success=True)
+        return StepResult(f"Its result is ${label_of(len(self._progress.made) - 1)}$.")
 
     def oracle(self) -> str | None:
         return next((str(call.shortest) for call in self._progress.due.values()), None)
 
-    def _info(self, scene: Scene) -> dict[str, Any]:
+    def _info(self, scene: StepResult) -> dict[str, Any]:
         marked = {"fields": dict(self._marks.fields), "missing": self._marks.missing} if self._marks else {}
         return super()._info(scene) | marked
 
@@ -142,8 +143,8 @@ def _load(data: str, tools: str | None, _changed: int) -> tuple[list[Item], tupl
     """The playable requests in a mixed order, a note on any others, and a digest."""
     try:
         items = read_items(data, tools)
-    except CallError as error:
-        raise EnvError(str(error)) from None
+    except InputError as error:
+        raise InputError(str(error)) from None
     playable = sorted((i for i in items if i.tools and not i.undefined), key=lambda item: _hash(item.id))
     notes: list[str] = []
     if len(playable) < len(items):
@@ -153,5 +154,5 @@ def _load(data: str, tools: str | None, _changed: int) -> tuple[list[Item], tupl
             "for lack of a tool's schema. List their `tools`, or name a file of them as env.tools."
         )
     if not playable:
-        raise EnvError(notes[0])
+        raise InputError(notes[0])
     return playable, tuple(notes), f"{_hash(repr(playable)):012x}"

@@ -5,9 +5,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ..base import Scene, TaskEnv
+from ...common.errors import InputError
+from ..base import StepResult, TaskEnv
 from ..cache import cache_folder
-from ..errors import EnvError
 from ..options import check_choice, check_counts
 from ..splits import check_split
 from . import pages
@@ -65,7 +65,7 @@ class WebShopEnv(TaskEnv):
         self._tasks = self.task_ids = TaskIds(self.catalogue, goals, split_by, split)
         if not self.task_ids:
             requests = "items_human_ins.json" if goals == "human" else files.attributes.name
-            raise EnvError(
+            raise InputError(
                 f"{files.products} has no {goals} goal in the {split} split. Use a larger catalogue, or "
                 f"check that {requests} lies beside it and holds requests for its products."
             )
@@ -78,14 +78,14 @@ class WebShopEnv(TaskEnv):
             show_score,
         )
 
-    def begin(self, task_id: str) -> Scene:
+    def begin(self, task_id: str) -> StepResult:
         place = self._tasks.locate(task_id)
         assert place is not None  # reset() has checked it
         self._visit = Visit(self.catalogue, self.catalogue.goal(self._kind, *place), self._page_size)
         self._score = 0.0
         return self._scene()
 
-    def act(self, action: str) -> Scene:
+    def act(self, action: str) -> StepResult:
         visit = self._visit
         visit.act(action)
         if not visit.bought or visit.product is None:
@@ -97,7 +97,7 @@ class WebShopEnv(TaskEnv):
             if shown
             else pages.closing_page()
         )
-        return Scene(pages.render(page, self._style), admissible=(), over=True, success=score == 1)
+        return StepResult(pages.render(page, self._style), admissible=(), over=True, success=score == 1)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         text, _, over, truncated, info = super().step(action)
@@ -110,9 +110,9 @@ class WebShopEnv(TaskEnv):
     def _known_tasks(self) -> Container[str]:
         return self._tasks  # too many for a set
 
-    def _scene(self) -> Scene:
+    def _scene(self) -> StepResult:
         clicks = [f"click[{label}]" for label in self._visit.labels]
-        return Scene(pages.render(self._visit.page, self._style), clicks or None)
+        return StepResult(pages.render(self._visit.page, self._style), clicks or None)
 
 
 _judge = cache(Judge)  # environments then share its memory of which options match
@@ -124,7 +124,9 @@ def _shop_files(data: str | Path | None, catalogue: str | None, products: int | 
         check_counts(products=products)
         return generated_files(products)
     if products is not None:
-        raise EnvError("`products` sizes the generated shop. Leave it out when `data` or `catalogue` is set.")
+        raise InputError(
+            "`products` sizes the generated shop. Leave it out when `data` or `catalogue` is set."
+        )
     if catalogue is not None:
         check_choice("catalogue", catalogue, SUFFIX_OF_CATALOGUE)
     folder = cache_folder("webshop") / str(catalogue) if data is None else Path(data).expanduser()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import ijson
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from ..errors import EnvError
+from ...common.errors import InputError
 from .records import Product, Request
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class ShopFiles(NamedTuple):
 def catalogue_in(folder: Path) -> str:
     present = [name for name, end in SUFFIX_OF_CATALOGUE.items() if _find(folder, f"items_shuffle{end}.json")]
     if len(present) > 1:
-        raise EnvError(f"{folder} holds both catalogues. Set `catalogue` to one of: {', '.join(present)}.")
+        raise InputError(f"{folder} holds both catalogues. Set `catalogue` to one of: {', '.join(present)}.")
     return present[0] if present else "small"
 
 
@@ -47,7 +47,7 @@ def find_files(folder: Path, catalogue: str) -> ShopFiles:
     def need(name: str) -> Path:
         if path := _find(folder, name):
             return path
-        raise EnvError(
+        raise InputError(
             f"{folder} has no {name}. Run `foresay data webshop --catalogue {catalogue}` to fetch the "
             f'official files, then set `catalogue` to "{catalogue}" and leave `data` unset.'
         )
@@ -57,7 +57,7 @@ def find_files(folder: Path, catalogue: str) -> ShopFiles:
     # The original keeps these words in its source, which lies beside the data folder of a checkout.
     colours = _find(folder, "color_words.json", "normalize.py", "../web_agent_site/engine/normalize.py")
     if colours is None:
-        raise EnvError(
+        raise InputError(
             f"{folder} has no normalize.py, which lists the colour words that the reward uses. "
             f"Save {COLOURS_URL} there, or run `foresay data webshop` to fetch everything."
         )
@@ -117,7 +117,7 @@ def read_products(files: ShopFiles, draws: random.Random) -> Iterator[tuple[Prod
             requests = [Request(text, wanted, None)] if text is not None and wanted else []
             yield _product(listing, attributes, draws, place), requests
     if len(seen) == 1:
-        raise EnvError(f"{files.products} holds no products. It must be a JSON list of them.")
+        raise InputError(f"{files.products} holds no products. It must be a JSON list of them.")
 
 
 def read_human_requests(path: Path) -> dict[str, list[Request]]:
@@ -148,7 +148,7 @@ def _product(listing: _Listing, attributes: list[str], draws: random.Random, pla
     except ValueError:
         prices = []
     if listing.pricing and not prices:
-        raise EnvError(f"{place}: pricing {listing.pricing!r} is not like '$9.99' or '$9.99 - $12.50'.")
+        raise InputError(f"{place}: pricing {listing.pricing!r} is not like '$9.99' or '$9.99 - $12.50'.")
     prices = prices or [_UNLISTED_PRICE]
     bullets, options = listing.small_description, listing.customization_options
     return Product(
@@ -183,7 +183,7 @@ def _validated(shape: TypeAdapter[T], fields: object, place: str) -> T:
         field = "".join(
             f"`{name}`: " for name in [part for part in fault["loc"] if isinstance(part, str)][:1]
         )
-        raise EnvError(f"{place}: {field}{fault['msg']}. Mend it, or fetch the file again.") from error
+        raise InputError(f"{place}: {field}{fault['msg']}. Mend it, or fetch the file again.") from error
 
 
 @contextmanager
@@ -195,6 +195,6 @@ def _json_stream(path: Path) -> Iterator[Any]:
             yield SimpleNamespace(read=codecs.EncodedFile(stream, "utf-8", "utf-8-sig").read)
     except (ijson.JSONError, UnicodeError, SyntaxError, EOFError, lzma.LZMAError, gzip.BadGzipFile) as error:
         cause = str(error).partition("\n")[0]
-        raise EnvError(
+        raise InputError(
             f"{path} is not whole JSON in UTF-8 ({cause}). Fetch it again with `foresay data webshop`."
         ) from error

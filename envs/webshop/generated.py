@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 from typing import Any
 
+from ...common.atomic import made_once
 from ..cache import cache_folder
-from ..once import made_once
 from .files import ShopFiles, find_files
 
 _EDITION = 1  # raise it whenever the products change

@@ -15,9 +15,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+from ...common.atomic import made_once
 from ..base import SPLITS
 from ..cache import cache_folder
-from ..once import made_once
 from ..splits import split_of
 from .analysis import searchable_text
 from .catalogue import COLOURS, DATABASE, GOALS_A_PRODUCT, Catalogue, keys_file

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ...common.errors import InputError
 from ..base import SPLITS
 from ..download import OfficialFile, download
-from ..errors import EnvError
 from ..options import check_choice
 from .catalogue import TaskIds
 from .files import COLOURS_URL, ShopFiles, catalogue_in, find_files
@@ -69,8 +69,8 @@ def install(home: Path, source: Path | None, mirror: str | None, catalogue: str 
                 shutil.copyfile(path, draft / path.name)
             try:
                 return _adopt(draft, installed, catalogue)
-            except EnvError as error:
-                raise EnvError(str(error).replace(str(draft), str(source))) from error
+            except InputError as error:
+                raise InputError(str(error).replace(str(draft), str(source))) from error
     if mirror is None and installed.is_dir():
         return _report(find_files(installed, catalogue), catalogue)
     draft = home / f".{catalogue}.partial"  # outlives a failure, so that the next attempt goes on from there

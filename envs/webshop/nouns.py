@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
-from ..errors import EnvError
+from ...common.errors import InputError
 
 NounFinder = Callable[[str], Sequence[str]]
 
@@ -28,7 +28,7 @@ def spacy_nouns() -> NounFinder:
 
         tagger = spacy.load("en_core_web_sm", exclude=["parser", "ner", "lemmatizer"])
     except (ImportError, OSError) as error:
-        raise EnvError(
+        raise InputError(
             'nouns = "spacy" needs its model. Run `python -m spacy download en_core_web_sm`.'
         ) from error
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from foresay import grade_calls
-from foresay.calls.errors import CallError
 from foresay.calls.read import read_items
+from foresay.common.errors import InputError
 from foresay.scripts.cli import app
 from tests.calls.samples import REQUESTS, TRIP, WEATHER, values, write
 
@@ -134,7 +134,7 @@ def test_an_openai_conversation_is_a_request(tmp_path):
 )
 def test_a_fault_is_named_with_its_line(tmp_path, second, message):
     (tmp_path / "r.jsonl").write_text(f"{json.dumps(REQUESTS[0])}\n{second}")
-    with pytest.raises(CallError, match=re.escape(message)):
+    with pytest.raises(InputError, match=re.escape(message)):
         grade_calls(tmp_path / "r.jsonl")
 
 
@@ -171,7 +171,7 @@ def damaged(value, data):
 def test_a_damaged_record_is_graded_or_refused_and_never_crashes(tmp_path_factory, record, data):
     path = tmp_path_factory.getbasetemp() / "damaged.json"
     assert grade_calls(write(path, [record]))
-    with suppress(CallError):
+    with suppress(InputError):
         grade_calls(write(path, [damaged(record, data)]))
 
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foresay.calls.call import Call
-from foresay.calls.errors import UnreadableCall
-from foresay.calls.parsing import field_spans, parse_call, read_call
+from foresay.calls.parsing import UnreadableCall, field_spans, parse_call, read_call
 from tests.calls.samples import arguments, texts
 
 

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from jsonschema import validate
 
 from foresay.calls.call import Call
-from foresay.calls.errors import CallError
 from foresay.calls.read import read_items
 from foresay.calls.rebuild import STRATEGIES, Candidate, rebuild
 from foresay.calls.tools import Tool
+from foresay.common.errors import InputError
 from tests.calls.samples import TRIP
 from tests.test_docs import blocks
 
@@ -71,9 +71,9 @@ def test_a_remote_reference_is_refused_and_never_fetched(monkeypatch):
     fetched = []
     monkeypatch.setattr("urllib.request.urlopen", fetched.append)
     remote = {"$ref": "http://schemas.invalid/a.json"}
-    with pytest.raises(CallError, match="is not followed"):
+    with pytest.raises(InputError, match="is not followed"):
         Tool.of({"name": "f", "parameters": {"properties": {"a": remote}}})
-    with pytest.raises(CallError, match="out of the schema"):
+    with pytest.raises(InputError, match="out of the schema"):
         Tool("f", "", remote).takes({})
     assert not fetched
 
@@ -82,7 +82,7 @@ def test_a_remote_reference_is_refused_and_never_fetched(monkeypatch):
     ("schema", "cause"), [({"$ref": "#"}, "only to itself"), ({"minimum": "3"}, "minimum")]
 )
 def test_a_broken_schema_is_the_users_fault_not_the_calls(schema, cause):
-    with pytest.raises(CallError, match=cause):
+    with pytest.raises(InputError, match=cause):
         Tool.of({"name": "f", "parameters": schema}).takes({})
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from foresay.envs.errors import EnvError
+from foresay.common.errors import InputError
 from tests.envs.samples import HEAT, PLACE, follow_oracle, own_cache, recorded, write_game, write_games  # noqa: F401
 
 pytest.importorskip("alfworld")
@@ -156,7 +156,7 @@ def test_the_caps_choose_easier_games(kitchen):
     assert ALFWorldEnv(data=kitchen, max_walkthrough=6).task_ids == (f"{PLACE}/trial_train",)
     assert len(ALFWorldEnv(data=kitchen, max_walkthrough=7, max_receptacles=3).task_ids) == 2
     for too_tight in ({"max_walkthrough": 4}, {"max_receptacles": 2}):
-        with pytest.raises(EnvError, match="Widen them"):
+        with pytest.raises(InputError, match="Widen them"):
             ALFWorldEnv(data=kitchen, **too_tight)
 
 
@@ -216,7 +216,7 @@ def test_a_prepared_game_is_not_translated_again(tmp_path, monkeypatch):
 def test_a_broken_file_is_named(tmp_path, content, cause):
     path = write_game(tmp_path, "train", f"{PLACE}/trial")
     path.write_text(content)
-    with pytest.raises(EnvError, match=f"{re.escape(str(path))} is {cause}"):
+    with pytest.raises(InputError, match=f"{re.escape(str(path))} is {cause}"):
         ALFWorldEnv(data=tmp_path)
 
 
@@ -224,7 +224,7 @@ def test_a_broken_file_is_named(tmp_path, content, cause):
 def test_a_game_that_is_cut_short_is_named(tmp_path, part, cause):
     path = write_game(tmp_path, "train", f"{PLACE}/trial")
     write_game(tmp_path, "train", f"{PLACE}/trial", **{part: json.loads(path.read_text())[part][:-40]})
-    with pytest.raises(EnvError, match=f"{re.escape(str(path))}: {cause}"):
+    with pytest.raises(InputError, match=f"{re.escape(str(path))}: {cause}"):
         ALFWorldEnv(data=tmp_path).reset()
 
 
@@ -232,7 +232,7 @@ def test_mixed_releases_are_refused_since_no_instructions_fit_both(tmp_path):
     write_game(tmp_path, "train", f"{PLACE}/new")
     old = write_game(tmp_path, "train", f"{PLACE}/old")
     old.write_text(old.read_text().replace("move {o} to {r}", "put {o} in/on {r}"))
-    with pytest.raises(EnvError, match="Two releases"):
+    with pytest.raises(InputError, match="Two releases"):
         ALFWorldEnv(data=tmp_path)
 
 
@@ -240,13 +240,13 @@ def test_mixed_releases_are_refused_since_no_instructions_fit_both(tmp_path):
     "options", [{"task_types": ["heat"]}, {"max_walkthrough": 0}, {"max_steps": "50"}, {"hint": "yes"}]
 )
 def test_a_bad_option_is_named(kitchen, options):
-    with pytest.raises(EnvError, match=f"`{next(iter(options))}` can't be"):
+    with pytest.raises(InputError, match=f"`{next(iter(options))}` can't be"):
         ALFWorldEnv(data=kitchen, **options)
 
 
 def test_missing_data_gives_the_command_that_fetches_it(kitchen):
     for options in ({}, {"data": kitchen, "split": "valid_train"}):
-        with pytest.raises(EnvError, match="foresay data alfworld"):
+        with pytest.raises(InputError, match="foresay data alfworld"):
             ALFWorldEnv(**options)
 
 
@@ -256,5 +256,5 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
         "gymnasium.make('foresay.envs:foresay/ALFWorld-v0')"
     )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "EnvError" in printed
+    assert "InputError" in printed
     assert "pip install '.[alfworld]'" in printed

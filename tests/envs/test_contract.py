@@ -13,8 +13,8 @@ import pytest
 from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 
+from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
-from foresay.envs.errors import EnvError
 from tests.envs.samples import NONSENSE, follow_oracle, own_cache, write_games  # noqa: F401
 
 
@@ -145,15 +145,15 @@ def test_nonsense_changes_nothing_and_writes_no_file(make, tmp_path, monkeypatch
 
 
 def test_a_task_of_another_split_is_refused(make):
-    with pytest.raises(EnvError, match="no task"):
+    with pytest.raises(InputError, match="no task"):
         make().reset(options={"task_id": make(split="test").task_ids[0]})
 
 
 def test_an_unknown_split_lists_the_known_ones(make):
-    with pytest.raises(EnvError, match="train, validation, test"):
+    with pytest.raises(InputError, match="train, validation, test"):
         make(split="dev")
 
 
 def test_a_missing_data_folder_is_never_replaced_by_generated_tasks(recipe, tmp_path):
-    with pytest.raises(EnvError, match="absent"):
+    with pytest.raises(InputError, match="absent"):
         gymnasium.make(recipe[0], data=str(tmp_path / "absent"))

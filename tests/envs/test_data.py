@@ -15,8 +15,8 @@ import pytest
 from typer.testing import CliRunner
 
 from foresay import fetch_data
+from foresay.common.errors import InputError
 from foresay.envs.alfworld import install as alfworld
-from foresay.envs.errors import EnvError
 from foresay.envs.webshop import install as webshop
 from foresay.envs.webshop.env import WebShopEnv
 from foresay.scripts.cli import app
@@ -107,9 +107,9 @@ def test_fetching_does_not_change_what_the_default_shop_is(shop_online):
 
 def test_a_broken_download_installs_nothing_and_the_next_keeps_the_finished_files(server, shop_online):
     server.cut_short.add("items_ins_v2_1000.json")
-    with pytest.raises(EnvError, match=r"Could not fetch .*items_ins_v2_1000"):
+    with pytest.raises(InputError, match=r"Could not fetch .*items_ins_v2_1000"):
         fetch_data("webshop")
-    with pytest.raises(EnvError, match="foresay data webshop"):
+    with pytest.raises(InputError, match="foresay data webshop"):
         WebShopEnv(catalogue="small")
     assert "items_ins_v2_1000.json: the official file" in fetch_data("webshop")
     assert server.asked.count("items_shuffle_1000.json") == 1
@@ -119,7 +119,7 @@ def test_a_file_with_the_wrong_checksum_is_refused_and_not_kept(server, games_on
     archive = server.folder / alfworld.GAMES.name
     official = archive.read_bytes()
     archive.write_text("<html>Quota exceeded</html>")
-    with pytest.raises(EnvError, match="is not the official"):
+    with pytest.raises(InputError, match="is not the official"):
         fetch_data("alfworld")
     assert not installed_games(cache)
     archive.write_bytes(official)
@@ -128,7 +128,7 @@ def test_a_file_with_the_wrong_checksum_is_refused_and_not_kept(server, games_on
 
 def test_a_mirror_is_asked_for_the_official_names(server, games_online, cache):
     (server.folder / "mirror").mkdir()
-    with pytest.raises(EnvError, match=r"mirror/json_2.1.3_tw-pddl.zip: 404"):
+    with pytest.raises(InputError, match=r"mirror/json_2.1.3_tw-pddl.zip: 404"):
         fetch_data("alfworld", f"{server.url}/mirror/")
     shutil.move(server.folder / alfworld.GAMES.name, server.folder / "mirror")
     fetch_data("alfworld", f"{server.url}/mirror")
@@ -147,7 +147,7 @@ def test_bad_new_games_leave_the_old_ones_in_place(tmp_path, cache):
     fetch_data("alfworld", write_games(tmp_path / "good"))
     broken = write_game(tmp_path / "bad", "train", f"{PLACE}/trial")
     broken.write_text("{")
-    with pytest.raises(EnvError, match=f"{broken} is not JSON"):
+    with pytest.raises(InputError, match=f"{broken} is not JSON"):
         fetch_data("alfworld", tmp_path / "bad")
     assert installed_games(cache) == [PLACE, HEAT]
 
@@ -156,7 +156,7 @@ def test_a_bad_new_shop_leaves_the_old_one_in_place(tmp_path):
     listings = [listing(f"MUG{number}", "Mug") for number in range(20)]
     assert "read, but not the official file" in fetch_data("webshop", write_shop(tmp_path / "good", listings))
     before = list(WebShopEnv(catalogue="small").task_ids)
-    with pytest.raises(EnvError, match=f"{tmp_path}/bad/items_shuffle_1000.json, product 1"):
+    with pytest.raises(InputError, match=f"{tmp_path}/bad/items_shuffle_1000.json, product 1"):
         fetch_data("webshop", write_shop(tmp_path / "bad", [listing("A", None)]))
     assert list(WebShopEnv(catalogue="small").task_ids) == before
 
@@ -167,7 +167,7 @@ def test_no_member_of_an_archive_lands_outside(tmp_path):
     with tarfile.open(tmp_path / "games.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo("../../../outside"), io.BytesIO())
     for name in ("games.zip", "games.tar"):
-        with pytest.raises(EnvError, match=name):
+        with pytest.raises(InputError, match=name):
             fetch_data("alfworld", tmp_path / name)
     assert not list(tmp_path.rglob("outside"))
 
@@ -184,7 +184,7 @@ def test_no_member_of_an_archive_lands_outside(tmp_path):
     ],
 )
 def test_a_bad_argument_says_how_to_mend_it(tmp_path, name, source, catalogue, message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(InputError, match=message):
         fetch_data(name, tmp_path / source, catalogue)
 
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import xopen
 
+from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
-from foresay.envs.errors import EnvError
 from foresay.envs.questions import read_questions
 
 ROWS = [
@@ -101,16 +101,16 @@ def test_squads_shapes_give_every_answer_and_skip_the_unanswerable(tmp_path):
     ],
 )
 def test_a_fault_is_named_with_its_place(name, text, message, tmp_path):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(InputError, match=message):
         read_questions(saved(tmp_path / name, text))
 
 
 def test_a_cut_off_archive_and_a_missing_file_are_refused(tmp_path):
     path = saved(tmp_path / "q.jsonl.xz", as_lines(numbered(200)))
     path.write_bytes(path.read_bytes()[:-40])
-    with pytest.raises(EnvError, match=r"Can't read .*q.jsonl.xz"):
+    with pytest.raises(InputError, match=r"Can't read .*q.jsonl.xz"):
         read_questions(path)
-    with pytest.raises(EnvError, match="no such file"):
+    with pytest.raises(InputError, match="no such file"):
         read_questions(tmp_path / "none.csv")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from foresay.envs.errors import EnvError
+from foresay.common.errors import InputError
 from foresay.envs.maths.sandbox import Limits, Sandbox
 
 LIMITS = Limits(seconds=1, memory_mb=256, output_bytes=200)
@@ -113,11 +113,11 @@ def test_the_tool_refuses_without_a_working_sandbox(tmp_path, monkeypatch):
 
     (data := tmp_path / "q.jsonl").write_text(json.dumps({"question": "1+1?", "answer": 2, "split": "train"}))
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(EnvError, match=r"missing.*apt install bubblewrap"):
+    with pytest.raises(InputError, match=r"missing.*apt install bubblewrap"):
         MathsEnv(data=data)
     assert MathsEnv(data=data, tool=False).task_ids
 
     (broken := tmp_path / "bwrap").write_text("#!/bin/sh\necho 'no namespaces here' >&2\nexit 1\n")
     broken.chmod(0o755)
-    with pytest.raises(EnvError, match="can't start: no namespaces here"):
+    with pytest.raises(InputError, match="can't start: no namespaces here"):
         MathsEnv(data=data)

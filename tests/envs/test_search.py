@@ -12,11 +12,11 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foresay.envs.errors import EnvError
+from foresay.common.errors import InputError
 from foresay.envs.recipe import EnvRecipe
+from foresay.envs.runner import EnvFailure, EnvRunner
 from foresay.envs.search.answers import matches
 from foresay.envs.search.corpus import passages
-from foresay.envs.seat import Seat, SeatLost
 from foresay.envs.workers import Worker
 from tests.envs.samples import NONSENSE, follow_oracle, own_cache  # noqa: F401
 
@@ -97,11 +97,11 @@ def test_a_service_is_held_to_the_count_and_length_and_its_failure_loses_the_epi
     options = {"data": data, "service": f"{__name__}:service", "results": 2, "passage_chars": 20}
     assert found(make(**options), "owls") == "[1] Page 0 on owls.\n[2] Page 1 on owls."
     assert "Page 0" not in found(make(**options, noise=1), "owls")
-    seat = Seat(EnvRecipe.find("search", options))
+    seat = EnvRunner(EnvRecipe.find("search", options))
     for query, error in {"down": "ConnectionError: no route", "none": "list of strings"}.items():
         seat.send("reset", "train", "7", 0)
         seat.send("step", f"search: {query}")
-        with pytest.raises(SeatLost, match=error):
+        with pytest.raises(EnvFailure, match=error):
             seat.receive()
 
 
@@ -124,7 +124,7 @@ def test_the_manuals_service_plays_in_a_worker_and_loses_the_episode_once_it_is_
         (data / "hits").unlink()
         worker.send("step", "search: owls")
         server.handle_request()
-        with pytest.raises(SeatLost, match="HTTP Error 404"):
+        with pytest.raises(EnvFailure, match="HTTP Error 404"):
             worker.receive()
 
 
@@ -143,14 +143,14 @@ def test_the_manuals_service_plays_in_a_worker_and_loses_the_episode_once_it_is_
     ],
 )
 def test_a_wrong_option_is_refused_at_the_start(data, options, message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(InputError, match=message):
         make(**{"data": data} | options)
 
 
 def test_questions_with_no_passages_need_the_tool_off(data):
     (data / "towns.json").write_text(json.dumps([row | {"context": None} for row in ROWS]))
     assert len(make(data, tool=False).task_ids) == 30
-    with pytest.raises(EnvError, match="no passages to search"):
+    with pytest.raises(InputError, match="no passages to search"):
         make(data)
 
 

@@ -3,7 +3,7 @@ import shutil
 import gymnasium
 import pytest
 
-from foresay.envs.errors import EnvError
+from foresay.common.errors import InputError
 from foresay.envs.textworld.games import Recipe
 
 SMALL = {"quest_lengths": [1, 3], "rooms": 2, "objects": 4, "games": 2}
@@ -78,11 +78,11 @@ def test_a_folder_of_the_users_games_plays_and_a_broken_one_is_named(tmp_path):
     env = make(data=tmp_path, split="test")
     assert env.task_ids == ("test/my game",)
     assert walk(env, "test/my game")[2]
-    with pytest.raises(EnvError, match="none of its 1 .z8 games is in the train split"):  # noqa: RUF043
+    with pytest.raises(InputError, match="none of its 1 .z8 games is in the train split"):  # noqa: RUF043
         make(data=tmp_path)
     (tmp_path / "test" / "my game.z8").write_bytes(story.read_bytes()[:5000])
-    with pytest.raises(EnvError, match=r"my game\.z8: not a whole"):
+    with pytest.raises(InputError, match=r"my game\.z8: not a whole"):
         make(data=tmp_path, split="test")
     (tmp_path / "test" / "my game.json").unlink()
-    with pytest.raises(EnvError, match=r"\.json file"):
+    with pytest.raises(InputError, match=r"\.json file"):
         make(data=tmp_path, split="test")

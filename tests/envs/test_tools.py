@@ -5,8 +5,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from foresay.calls.call import Call
+from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
-from foresay.envs.errors import EnvError
 from foresay.envs.tools.env import ToolsEnv
 from tests.calls.samples import REQUESTS, TRIP, WEATHER, write
 
@@ -92,7 +92,7 @@ def test_distractors_are_the_same_in_each_attempt_and_hide_the_right_tools_place
     ],
 )
 def test_a_wrong_option_says_how_to_mend_it(tmp_path, options, message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(InputError, match=message):
         ToolsEnv(**{"data": str(write(tmp_path / "requests.jsonl", REQUESTS))} | options)
 
 

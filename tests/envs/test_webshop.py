@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
-from foresay.envs.errors import EnvError
 from foresay.envs.webshop import search
 from foresay.envs.webshop.analysis import count_terms
 from foresay.envs.webshop.env import WebShopEnv
@@ -103,7 +103,7 @@ def test_a_value_that_no_click_can_choose_is_neither_offered_nor_asked_for(tmp_p
 def tasks_of(folder, split):
     try:
         return WebShopEnv(data=folder, split=split).task_ids
-    except EnvError:  # so small a shop leaves a split empty
+    except InputError:  # so small a shop leaves a split empty
         return []
 
 
@@ -131,7 +131,7 @@ def test_it_leaves_the_global_random_state_alone():
     "task_id", ["B1", "B1/synthetic-00", "B1/synthetic-99", "B1/human-0", "\ud800/synthetic-0", 3]
 )
 def test_an_unknown_task_is_refused(task_id):
-    with pytest.raises(EnvError, match="no task"):
+    with pytest.raises(InputError, match="no task"):
         WebShopEnv(products=100).reset(options={"task_id": task_id})
 
 
@@ -233,7 +233,7 @@ def test_files_may_be_compressed_or_begin_with_a_byte_order_mark(tmp_path):
 def test_colour_words_are_read_from_a_checkout_without_running_it(tmp_path):
     data = write_shop(tmp_path / "data", [listing("A", "Mug")])
     (data / "color_words.json").unlink()
-    with pytest.raises(EnvError, match=r"Save https://.*/normalize.py there"):
+    with pytest.raises(InputError, match=r"Save https://.*/normalize.py there"):
         whole_shop(data)
     (engine := tmp_path / "web_agent_site" / "engine").mkdir(parents=True)
     (engine / "normalize.py").write_text(
@@ -261,7 +261,7 @@ def test_colour_words_are_read_from_a_checkout_without_running_it(tmp_path):
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, cause):
     (write_shop(tmp_path, [listing("A", "Mug")]) / f"{name}.json").write_text(content)
-    with pytest.raises(EnvError, match=f"{name}.json.*{cause}"):
+    with pytest.raises(InputError, match=f"{name}.json.*{cause}"):
         whole_shop(tmp_path)
 
 
@@ -278,12 +278,12 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, cause):
     ],
 )
 def test_a_bad_option_says_how_to_mend_it(settings, message):
-    with pytest.raises(EnvError, match=message):
+    with pytest.raises(InputError, match=message):
         WebShopEnv(**settings)
 
 
 def test_a_folder_with_both_catalogues_needs_a_choice(tmp_path):
     (write_shop(tmp_path, [listing("A", "Mug")]) / "items_shuffle.json").write_text("[]")
-    with pytest.raises(EnvError, match="both catalogues"):
+    with pytest.raises(InputError, match="both catalogues"):
         whole_shop(tmp_path)
     assert list(whole_shop(tmp_path, catalogue="small").task_ids) == ["A/synthetic-0"]

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
-from foresay.envs.errors import EnvError
 from foresay.envs.webshop.env import WebShopEnv
 from foresay.envs.webshop.nouns import plain_nouns, spacy_nouns
 from foresay.envs.webshop.records import Goal
@@ -54,7 +54,7 @@ def test_spacys_nouns_change_no_success_or_say_how_to_get_them(data, shop):
     if find_spec("en_core_web_sm"):
         assert all((theirs == 1) == (ours == 1) for theirs, ours in rescored(data, shop, spacy_nouns()))
     else:
-        with pytest.raises(EnvError, match="spacy download en_core_web_sm"):
+        with pytest.raises(InputError, match="spacy download en_core_web_sm"):
             WebShopEnv(data=data, nouns="spacy")
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.episodes.jsonl import read_episodes, write_episodes
 from foresay.episodes.read import read_log, read_texts
 from foresay.episodes.records import Episode, LostEpisode, ScoreKind, Step

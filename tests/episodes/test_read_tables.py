@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 from xopen import xopen
 
+from foresay.common.errors import InputError
 from foresay.episodes import source
-from foresay.episodes.errors import InputError
 from foresay.episodes.read import read_log
 
 HEADER = "task_id,attempt,step,confidence,success\n"

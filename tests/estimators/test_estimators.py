@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 from sklearn.ensemble import RandomForestClassifier
 
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.episodes.signals import Signals
 from foresay.estimators.logprobs import STATISTICS, LogprobScore, Stated
 from foresay.estimators.models import Forest

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from foresay.evaluation.risk import lowest_certified
+from foresay.gate.risk import lowest_certified
 
 LONGEST = 20
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import foresay
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.evaluation import metrics
 from tests.evaluation.simulate import simulate
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.evaluation import metrics
 
 

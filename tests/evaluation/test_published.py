@@ -8,8 +8,8 @@ import pytest
 import relplot
 
 import foresay
-from foresay.evaluation.gate import Guarantee
-from foresay.evaluation.risk import lowest_certified
+from foresay.gate.gate import Guarantee
+from foresay.gate.risk import lowest_certified
 from tests.evaluation.simulate import by_episode
 
 

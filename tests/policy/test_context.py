@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from foresay.policy.chat import Context
+from foresay.policy.decoding.chat import Context
 from foresay.policy.scoring import score
 from tests import tiny
 

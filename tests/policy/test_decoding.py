@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from foresay.episodes.reply import parse_reply
-from foresay.policy.grammar import Draft
-from foresay.policy.sampling import Draw, Question, draw
+from foresay.policy.decoding.grammar import Draft
+from foresay.policy.decoding.sampling import SampledToken, SampleRequest, draw
 from tests import tiny
 
 KINDS = ["split", "whole", "pieces"]
@@ -20,7 +20,7 @@ def scripted(policy, text, admissible=None):
     with pytest.raises(StopIteration):
         next(writer)
         while True:
-            writer.send(Draw(wanted[len(draft.tokens)], -1.0, 1.0))
+            writer.send(SampledToken(wanted[len(draft.tokens)], -1.0, 1.0))
     return draft
 
 
@@ -102,19 +102,21 @@ def test_a_free_action_between_forced_tags_ends_cleanly(ending):
     writer = policy.grammar.write(draft, None)
     question = next(writer)
     while question.options is None:
-        question = writer.send(Draw(next(wanted), -1.0, 1.0))
+        question = writer.send(SampledToken(next(wanted), -1.0, 1.0))
     assert policy.chat.decode(draft.tokens) == "<action>take key</action><conf>"
 
 
 def test_draws_follow_the_distribution_and_never_leave_the_options():
     chances = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).expand(1001, 4)
-    luck = [place / 1000 for place in range(1000)] + [1 - 2**-53]
-    questions = [Question((3, 0), 1.0)] * 1001
+    uniforms = [place / 1000 for place in range(1000)] + [1 - 2**-53]
+    questions = [SampleRequest((3, 0), 1.0)] * 1001
 
     def head(states, tokens):
         return states if tokens is None else states[:, tokens]
 
-    held = Counter(drawn.token for drawn in draw(head, chances.log(), questions, luck))
+    held = Counter(drawn.token for drawn in draw(head, chances.log(), questions, uniforms))
     assert held == pytest.approx({3: 800, 0: 200}, abs=2)
-    free = Counter(drawn.token for drawn in draw(head, chances.log(), [Question(None, 0.5)] * 1001, luck))
+    free = Counter(
+        drawn.token for drawn in draw(head, chances.log(), [SampleRequest(None, 0.5)] * 1001, uniforms)
+    )
     assert free == pytest.approx({0: 33, 1: 133, 2: 300, 3: 533}, abs=2)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from foresay.policy.graphs import DecodeGraphs
+from foresay.policy.engine.graphs import DecodeGraphs
+from foresay.policy.engine.network import PlainNetwork
+from foresay.policy.engine.packed import FAMILIES, PackedNetwork
 from foresay.policy.loading import trainable
-from foresay.policy.network import PlainNetwork
-from foresay.policy.packed import FAMILIES, PackedNetwork
 from foresay.policy.scoring import score
 from tests import tiny
 
@@ -121,7 +121,7 @@ def test_an_update_skips_the_layers_below_the_adapter_only_while_it_has_their_ou
     lowest = count_tokens(policy.network.layers[0].mlp)
     reused = score(policy.network, turns, 1.0).logprobs
     assert not lowest
-    policy.network.cache.forget()
+    policy.network.cache.invalidate()
     assert_close(score(policy.network, turns, 1.0).logprobs, reused)
     assert lowest
 
@@ -136,7 +136,7 @@ def test_the_cache_reuses_the_room_of_finished_episodes_and_keeps_live_ones_whol
     assert capacities[-1] == capacities[3]
     tokens = np.array(kept.context.tokens)
     with torch.inference_mode():
-        states = [policy.network.read_on([tokens], [memory])[0] for memory in (kept.context.memory, None)]
+        states = [policy.network.forward_cached([tokens], [kv])[0] for kv in (kept.context.kv, None)]
     assert_close(*states)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from foresay.episodes.signals import KINDS
 from foresay.estimators.bertscore import with_similarities
-from foresay.policy.chat import Context
+from foresay.policy.decoding.chat import Context
 from foresay.policy.exchange import Request
 from foresay.policy.recorder import Recorder
 from tests import tiny

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foresay.policy.tree import grow_tree
+from foresay.policy.engine.tree import grow_tree
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256, 257]), min_size=1, max_size=6), min_size=1, max_size=8))

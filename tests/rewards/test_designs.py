@@ -2,7 +2,7 @@ import pytest
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.rewards.check import check_design
 from foresay.rewards.designs import DESIGNS, Design, Peers
 from foresay.rewards.for_trl import calibration_reward

@@ -11,8 +11,8 @@ import time
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from foresay.config.loading import parse_overrides
 from foresay.rl import train
-from foresay.rl.configure import parse_overrides
 
 
 def train_and_wait(preset, run, overrides, pipe):

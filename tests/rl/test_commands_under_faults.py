@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import foresay
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 
 SMALL = {"baselines.tasks": 9, "baselines.attempts": 8, "baselines.trees": 3}
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 import foresay
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.episodes.jsonl import read_episodes, write_episodes
 from foresay.episodes.records import Episode, Step
-from foresay.evaluation.ablation import compare_arms
+from foresay.experiments.ablation.analysis import compare_arms
 
 FAST = {"train.iterations": 50, "train.learning_rate": 1e-2, "train.decay_iterations": 50, "test.tasks": 20}
 FAST |= {"log.checkpoint_every": 50, "train.attempts": 8, "compute.batch_episodes": 32, "test.before": False}

@@ -11,8 +11,8 @@ import pytest
 from filelock import FileLock
 
 import foresay
-from foresay.episodes.errors import InputError
-from tests.rl.conftest import WARM
+from foresay.common.errors import InputError
+from tests.conftest import WARM
 from tests.rl.runs import assert_same_weights, await_iteration, checkpoints, command, metrics, played
 
 

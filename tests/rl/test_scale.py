@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import foresay
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
+from foresay.common.ranks import Ranks, deal, plan_moves
 from foresay.episodes.jsonl import read_episodes
-from foresay.policy.packed import PackedNetwork
-from foresay.rl import warm_start
+from foresay.policy.engine.packed import PackedNetwork
+from foresay.rl import sft as warm_start
 from foresay.rl.optimizer import ShardedAdam
-from foresay.rl.ranks import Ranks, deal, plan_moves
 from tests import tiny
-from tests.rl.conftest import WARM
+from tests.conftest import WARM
 from tests.rl.runs import (
     arguments,
     assert_same_weights,
@@ -188,7 +188,7 @@ def test_a_full_fine_tune_moves_every_weight_and_loads_anywhere(tiny_preset, tmp
 
 def card_that_holds(monkeypatch, episodes, tokens):
     """Runs out of memory as CUDA does, midway, beyond so many episodes at once or tokens kept for a backward pass."""
-    forward, read_on = PackedNetwork.forward, PackedNetwork.read_on
+    forward, forward_cached = PackedNetwork.forward, PackedNetwork.forward_cached
 
     def limited_forward(self, packing):
         states = forward(self, packing)
@@ -196,10 +196,10 @@ def card_that_holds(monkeypatch, episodes, tokens):
             raise torch.OutOfMemoryError
         return states
 
-    def limited_read_on(self, sequences, memories):
+    def limited_read_on(self, sequences, handles):
         if len(sequences) > episodes:
             raise torch.OutOfMemoryError
-        return read_on(self, sequences, memories)
+        return forward_cached(self, sequences, handles)
 
     monkeypatch.setattr(PackedNetwork, "forward", limited_forward)
     monkeypatch.setattr(PackedNetwork, "read_on", limited_read_on)

@@ -8,10 +8,10 @@ from peft import AutoPeftModelForCausalLM
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import foresay
-from foresay.episodes.errors import InputError
+from foresay.common.errors import InputError
 from foresay.episodes.jsonl import read_episodes
 from tests import tiny, toy
-from tests.rl.conftest import WARM
+from tests.conftest import WARM
 from tests.rl.runs import assert_same_weights, metrics, played, weights
 
 

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 from torch.nn.utils import parameters_to_vector
 
+from foresay.common.ranks import Ranks
+from foresay.config.loading import load_settings
 from foresay.episodes.records import Episode
 from foresay.episodes.turns import Attempt, Group
-from foresay.policy.sampling import IMPOSSIBLE
+from foresay.policy.decoding.sampling import IMPOSSIBLE
 from foresay.policy.scoring import score
 from foresay.rewards.scoring import RULES
+from foresay.rl.advantages import centred, credit
 from foresay.rl.centring import centre_errors
-from foresay.rl.configure import load_settings
-from foresay.rl.credit import centred, credit
 from foresay.rl.learner import Learner
 from foresay.rl.losses import clipped_loss, expected_loss, regression_loss
-from foresay.rl.ranks import Ranks
 from tests import tiny
 
 CONTROL = {"control": "format-only"}

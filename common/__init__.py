@@ -1,0 +1,1 @@
+"""What every folder needs: errors, files, progress and the ranks of a launch."""

@@ -1,0 +1,147 @@
+"""The processes of a launch. A group is played on one, so they meet only to make an update."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from heapq import heapreplace
+from time import perf_counter
+from typing import TypeVar, cast
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object, parse_flag_from_env
+from torch import Tensor, distributed
+
+from .errors import InputError
+from .stopping import Stopped, StopRequest
+
+Item = TypeVar("Item")
+
+_PATIENCE = timedelta(hours=2)  # NCCL's own ten minutes is less than a long rollout can take
+_SERVED: dict[str, tuple[str, ...]] = {
+    "MIXED_PRECISION": ("no", "bf16"),
+    "DYNAMO_BACKEND": ("no",),
+    "GRADIENT_ACCUMULATION_STEPS": ("1",),
+}
+
+
+class Ranks:
+    def __init__(self) -> None:
+        _check_launch()
+        on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
+        self._state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
+        self.count, self.index = self._state.num_processes, self._state.process_index
+        self.is_main = self.index == 0
+        self.device = cast(torch.device, torch.device("cpu") if on_cpu else self._state.device)
+        self.stop = StopRequest()
+        self.waited = 0.0  # the mean process's seconds, so far, at the end of `apart`
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.index :: self.count]
+
+    def gather(self, share: Sequence[Item]) -> list[Item]:
+        """The reverse of `share`: everyone's items, in the first order."""
+        shares = self.each(share)
+        return [shares[place % self.count][place // self.count] for place in range(sum(map(len, shares)))]
+
+    def each(self, item: Item) -> list[Item]:
+        """Every process's, in their order."""
+        with _contact():
+            return gather_object([item])
+
+    def total(self, tally: Counter[str]) -> Counter[str]:
+        total: Counter[str] = Counter()
+        for part in self.each(tally):
+            total.update(part)
+        return total
+
+    def wait(self) -> None:
+        self.each(None)
+
+    def apart(self, work: Callable[[], Item], may_stop: bool = True) -> Item:
+        """Do work that needs no other process, then meet them. If any was told to stop, all raise `Stopped`."""
+        began, results = perf_counter(), []
+        with suppress(Stopped), self.stop.obeyed(at_once=may_stop):
+            results.append(work())
+        signals, seconds = zip(*self.each((self.stop.signal_number, perf_counter() - began)), strict=True)
+        if may_stop and any(signals):
+            raise Stopped(max(signals))
+        self.waited += max(seconds) - sum(seconds) / self.count
+        return results[0]
+
+    def even_out(
+        self, items: Sequence[Item], costs: Sequence[int], portable: Callable[[Item], Item]
+    ) -> list[Item]:
+        """This process's items, once the busiest have passed some of theirs to the idlest."""
+        moves = plan_moves(self.each(costs))
+        leaving = {place: target for (source, place), target in moves.items() if source == self.index}
+        sent = self.each([(target, portable(items[place])) for place, target in leaving.items()])
+        kept = [item for place, item in enumerate(items) if place not in leaving]
+        return kept + [item for parcel in sent for target, item in parcel if target == self.index]
+
+    def sum_at(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
+        """Add up each tensor over the processes. Only its owner's copy is then of any use."""
+        self._for_each(distributed.reduce, tensors, owners)
+
+    def copy_from(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
+        self._for_each(distributed.broadcast, tensors, owners)
+
+    def _for_each(self, collective: Callable, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
+        if self.count > 1:
+            with _contact():
+                for work in [collective(*pair, async_op=True) for pair in zip(tensors, owners, strict=True)]:
+                    work.wait()
+
+
+def deal(sizes: Sequence[int], count: int) -> list[int]:
+    """An owner for each size, so that the owners' totals are about even."""
+    owners, loads = [0] * len(sizes), [(0, owner) for owner in range(count)]
+    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
+        load, owners[place] = loads[0]
+        heapreplace(loads, (load + sizes[place], owners[place]))
+    return owners
+
+
+def plan_moves(costs: Sequence[Sequence[int]]) -> dict[tuple[int, int], int]:
+    """From (process, place among its costs) to the process that should do that work instead."""
+    loads, moves = [sum(own) for own in costs], {}
+    while True:
+        busiest, idlest = loads.index(max(loads)), loads.index(min(loads))
+        gap = loads[busiest] - loads[idlest]
+        helpful = [p for p, cost in enumerate(costs[busiest]) if 0 < cost < gap and (busiest, p) not in moves]
+        if not helpful:
+            return moves
+        place = min(helpful, key=lambda place: abs(gap - 2 * costs[busiest][place]))
+        moves[busiest, place] = idlest
+        loads[busiest] -= costs[busiest][place]
+        loads[idlest] += costs[busiest][place]
+
+
+def _check_launch() -> None:
+    for wrapper in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+        if parse_flag_from_env(f"ACCELERATE_USE_{wrapper}"):
+            raise InputError(
+                f"accelerate is set up for {wrapper}, and each process here needs the whole model to "
+                "generate with. Launch with --multi_gpu instead. The optimiser's state is sharded anyway."
+            )
+    for option, served in _SERVED.items():
+        if (value := os.environ.get(f"ACCELERATE_{option}", served[0]).lower()) not in served:
+            raise InputError(
+                f"accelerate is set up with {option.lower()} {value}, which foresay can't honour. "
+                f"Launch with --{option.lower()} {served[0]}."
+            )
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ConnectionError(
+            f"Lost contact with another process ({str(error).splitlines()[0]}). "
+            "Its own log says why. Launch again with --resume."
+        ) from error

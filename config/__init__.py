@@ -1,0 +1,1 @@
+"""Settings, presets, and the folders of runs and agents."""

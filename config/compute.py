@@ -1,0 +1,24 @@
+"""The settings that decide where and how fast a run computes."""
+
+from pydantic import Field
+
+from ..policy.settings import SettingsSection
+
+
+class ComputeSettings(SettingsSection):
+    """These change speed and memory, and results only by rounding. A resumed run may change them."""
+
+    batch_episodes: int = Field(default=64, ge=1)
+    """Played at once by each process."""
+    batch_tokens: int = Field(default=4096, ge=1)
+    """In one forward or backward pass. One episode is never split."""
+    gradient_checkpointing: bool = False
+    """Saves most of an update's memory, for a second forward pass."""
+    cuda_graphs: bool = True
+    """Replay decode steps as graphs on CUDA."""
+    workers: bool = True
+    """Give each running episode's environment a process of its own."""
+    env_timeout: float = Field(default=120.0, gt=0)
+    """Seconds after which a worker counts as hung."""
+    server_requests: int = Field(default=8, ge=1)
+    """In flight at once, when playing against a server."""

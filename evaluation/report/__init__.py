@@ -1,0 +1,1 @@
+"""Presenting an evaluation in the terminal and as a page."""

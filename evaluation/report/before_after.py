@@ -1,0 +1,30 @@
+"""The table that ends a training run."""
+
+from rich.console import Console
+
+from ..result import Evaluation
+from .terminal import print_notes, print_table
+
+_ROWS = (
+    ("Brier score", "all", "brier"),
+    ("ECE", "all", "ece"),
+    ("AUROC", "all", "auroc"),
+    ("AUROC, first 3 steps", "early", "auroc"),
+    ("Unreadable confidences", "all", "unreadable"),
+)
+
+
+def print_before_and_after(result: Evaluation, console: Console | None = None) -> None:
+    """`result` is of the test episodes from before reinforcement learning, if any were played, and from after."""
+    console = console or Console()
+    runs = list(result.runs.values())
+    stated = [result.estimators[run.estimators[0]] if run.estimators else None for run in runs]
+    rows = [
+        [label, *(f"{windows[window][metric]}" if windows else "n/a" for windows in stated)]
+        for label, window, metric in _ROWS
+    ]
+    rows.insert(1, ["  from depth alone", *(f"{run.baselines['depth']['all']['brier']}" for run in runs)])
+    rows.insert(0, ["Success", *(f"{run.success_rate}" for run in runs)])
+    console.print(f"\n{runs[-1].tasks:,} unseen tasks, {runs[-1].episodes:,} episodes", highlight=False)
+    print_table(console, ["[95% interval]", *["before", "after"][-len(runs) :]], rows)
+    print_notes(console, [*(result.verdicts[name].text for name in runs[-1].estimators), *result.notes])

@@ -1,0 +1,125 @@
+"""An evaluation as one HTML file that needs no network and runs no script."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from ...common.atomic import atomically
+from ...episodes.jsonl import read_records
+from ...episodes.read import RUN_EPISODES
+from ..protocol import Estimates
+from ..resampling import ratio, totals
+from ..result import Evaluation
+from ..runs import Run
+from . import plots
+from .labels import BASELINE_LABELS, LOOKS_AHEAD, METRIC_LABELS, WINDOW_LABELS
+from .section import Section
+from .summary import all_notes, describe_run
+from .transcripts import Transcript, transcripts
+
+EPISODES_SHOWN = 8  # of each outcome
+MAX_TURNS_SHOWN = 60
+MAX_CHARACTERS_SHOWN = 1500
+CURVES = {
+    "Success and confidence": ("success", "mean_confidence"),
+    "Brier score, unreadable": ("brier", "unreadable"),
+    "Loss": ("loss",),
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    transcript: Transcript
+    mean_score: float | None
+
+
+def write_report(
+    path: Path,
+    result: Evaluation,
+    runs: Sequence[Run],
+    columns: Mapping[str, str] | None,
+    sections: Sequence[Section],
+) -> None:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((files(__package__ or "") / "page.html").read_text(encoding="utf-8"))
+    page = template.render(
+        result=result,
+        notes=list(all_notes(result)),
+        describe_run=describe_run,
+        reasons=_reasons,
+        plots={
+            name: list(_plots(run, score, result, name))
+            for run in runs
+            for score, name in zip(run.log.kinds, result.runs[run.label].estimators, strict=True)
+        },
+        curves={run.label: list(_training_curves(run.log.source.path)) for run in runs},
+        readings={run.label: _readings(run, columns) for run in runs},
+        sections=[(section, list(map(plots.auroc_curves, section.curves))) for section in sections],
+        metric_labels=METRIC_LABELS,
+        baseline_labels=BASELINE_LABELS,
+        window_labels=WINDOW_LABELS,
+        looks_ahead=LOOKS_AHEAD,
+        max_turns=MAX_TURNS_SHOWN,
+        max_characters=MAX_CHARACTERS_SHOWN,
+    )
+    with atomically(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _reasons(windows: Estimates) -> list[str]:
+    every = (estimate for estimates in windows.values() for estimate in estimates.values())
+    return sorted({each.reason for each in every if each.value is None and each.reason})
+
+
+def _plots(run: Run, score: str, result: Evaluation, name: str) -> Iterator[plots.Plot]:
+    values = run.log.score(score)
+    scored = ~np.isnan(values)
+    if not scored.any():
+        return
+    values, steps, windows = values[scored], run.steps[scored], result.estimators[name]
+    if len(run.log.rows) > len(run.log.task_ids) and windows["all"]["auroc"].value is not None:
+        yield plots.ladder(windows, result.runs[run.label].baselines)
+    if windows["all"]["ece"].value is not None:
+        yield plots.reliability(values, steps)
+    yield plots.risk_coverage(values, steps)
+    if steps.step.any():
+        yield plots.over_steps(values, steps)
+
+
+def _training_curves(episodes: Path) -> Iterator[plots.Plot]:
+    """Of the run folder, if any, whose test episodes these are."""
+    folder = episodes.absolute().parent.parent
+    if folder / RUN_EPISODES != episodes.absolute() or not (folder / "metrics.jsonl").is_file():
+        return
+    records = [record for _, record in read_records(folder / "metrics.jsonl")[1]]
+
+    def column(key: str) -> np.ndarray:
+        values = (record.get(key) for record in records)
+        return np.array(
+            [value if isinstance(value, int | float) else np.nan for value in values], dtype=float
+        )
+
+    for title, keys in CURVES.items():
+        series = {key.replace("_", " "): column(key) for key in keys if not np.isnan(column(key)).all()}
+        if series:
+            yield plots.training_curve(title, column("iteration"), series)
+
+
+def _readings(run: Run, columns: Mapping[str, str] | None) -> list[Reading]:
+    """The failures with the highest mean of the first score, then the successes with the lowest."""
+    log = run.log
+    score = log.score(next(iter(log.kinds))) if log.kinds else np.full(len(log.rows), np.nan)
+    means = ratio(totals(log.episode, np.nan_to_num(score)), totals(log.episode, ~np.isnan(score)))
+    success = log.success[log.starts]
+    order = np.argsort(np.where(success, means, -means), kind="stable")
+    chosen = np.concatenate([order[success[order] == outcome][:EPISODES_SHOWN] for outcome in (False, True)])
+    return [
+        Reading(transcript, None if np.isnan(mean) else float(mean))
+        for transcript, mean in zip(transcripts(log, chosen, columns), means[chosen], strict=True)
+    ]

@@ -1,0 +1,122 @@
+"""An evaluation on one screen."""
+
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console
+from rich.text import Text
+
+from ..protocol import AUROCS, Estimates
+from ..resampling import Estimate
+from ..result import Evaluation, RunResult
+from .labels import BASELINE_LABELS, LOOKS_AHEAD, METRIC_LABELS, WINDOW_LABELS
+from .terminal import plain, print_notes, print_table
+
+FEW_TASKS = 20
+IN_DEPTH = (*AUROCS, "brier", "ece", "ece_if_calibrated", "aurc", "top10_success")
+
+
+def print_summary(result: Evaluation, console: Console | None = None) -> None:
+    console = console or Console()
+    for label, run in result.runs.items():
+        console.print(plain(label, "bold") + plain(f": {describe_run(run)}"))
+    console.print()
+    if len(result.estimators) == 1 and len(result.runs) == 1:
+        [windows], [run] = result.estimators.values(), result.runs.values()
+        _print_in_depth(console, windows, run)
+    else:
+        _print_side_by_side(console, result)
+    _print_differences(console, result)
+    console.print()
+    alike: dict[str, list[str]] = {}
+    for name, verdict in result.verdicts.items():
+        alike.setdefault(verdict.text, []).append(name)
+    for text, names in alike.items():
+        console.print(plain(", ".join(names), "bold") + plain(f": {text}"))
+    print_notes(console, all_notes(result))
+
+
+def describe_run(run: RunResult) -> str:
+    counts = {"task": run.tasks, "episode": run.episodes, "step": run.steps}
+    if run.steps == run.episodes:
+        del counts["step"]
+    sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    return f"{sizes}; success {run.success_rate:.2f}"
+
+
+def all_notes(result: Evaluation) -> Iterator[str]:
+    yield from dict.fromkeys(verdict.advice for verdict in result.verdicts.values() if verdict.advice)
+    for name, windows in result.estimators.items():
+        if share := windows["all"]["unreadable"].value:
+            yield f"{name}: {100 * share:.3g}% of steps have no readable score, and are left out."
+    if any(run.tasks < FEW_TASKS for run in result.runs.values()):
+        yield f"With fewer than {FEW_TASKS} tasks, resampled intervals are too narrow."
+    if any(not each.shared_tasks for each in result.differences):
+        yield "Runs that share no task_id have no paired difference."
+    yield from result.notes
+
+
+def _print_in_depth(console: Console, windows: Estimates, run: RunResult) -> None:
+    one_step = run.steps == run.episodes
+    shown = {"all": WINDOW_LABELS["all"]} if one_step else WINDOW_LABELS
+    beside = {
+        "auroc": [("auroc", "depth"), ("auroc", "depth_with_length")] * (not one_step),
+        "brier": [("brier", "constant")] + [("brier", "depth")] * (not one_step),
+    }
+    rows: list[list[str | Text]] = []
+    for metric in IN_DEPTH:
+        rows.append([METRIC_LABELS[metric], *(windows[window][metric].short for window in shown)])
+        for of, baseline in beside.get(metric, []):
+            cells = [run.baselines[baseline][window][of].short for window in shown]
+            rows.append([plain(cell, "dim") for cell in (f"  {BASELINE_LABELS[baseline]}", *cells)])
+    print_table(console, ["[95% interval]", *shown.values()], rows)
+    if not one_step:
+        console.print(plain(LOOKS_AHEAD, "dim"))
+
+
+def _print_side_by_side(console: Console, result: Evaluation) -> None:
+    """The baselines are the first run's; the report and the JSON have every run's."""
+    label, run = next(iter(result.runs.items()))
+    one_step = run.steps == run.episodes
+    columns = _columns(result)
+    rows: list[list[str | Text]] = [
+        [name, *_cells(each, columns)] for name, each in result.estimators.items()
+    ]
+    for name in ["constant"] if one_step else BASELINE_LABELS:
+        cells = BASELINE_LABELS[name], *_cells(run.baselines[name], columns)
+        rows.append([plain(cell, "dim") for cell in cells])
+    print_table(console, ["[95% interval]", *columns], rows)
+    if len(result.runs) > 1:
+        console.print(plain(f"The baselines are on the episodes of {label}.", "dim"))
+    if not one_step:
+        console.print(plain(LOOKS_AHEAD, "dim"))
+
+
+def _print_differences(console: Console, result: Evaluation) -> None:
+    paired = [each for each in result.differences if each.shared_tasks]
+    if not paired:
+        return
+    reference = paired[0].reference
+    paired = [each for each in paired if each.reference == reference]
+    columns = _columns(result)
+    header = [f"less {reference}", *columns]
+    rows = [[each.name, *_cells(each.windows, columns)] for each in paired]
+    if any(each.success_rate != Estimate(0.0, 0.0, 0.0) for each in paired):
+        # The third figure gives way, so that the table still fits.
+        header[-1] = "Success"
+        for row, each in zip(rows, paired, strict=True):
+            row[-1] = each.success_rate.short
+    console.print()
+    print_table(console, header, rows)
+
+
+def _columns(result: Evaluation) -> dict[str, tuple[str, str]]:
+    foresight = any(run.steps > run.episodes > run.tasks for run in result.runs.values())
+    third = (
+        {"Early, depth-matched": ("early", "auroc_depth_matched")} if foresight else {"ECE": ("all", "ece")}
+    )
+    return {"Brier score": ("all", "brier"), "AUROC": ("all", "auroc"), **third}
+
+
+def _cells(windows: Estimates, columns: Mapping[str, tuple[str, str]]) -> list[str]:
+    found = (windows.get(window, {}).get(metric) for window, metric in columns.values())
+    return [estimate.short if estimate else "" for estimate in found]

@@ -1,0 +1,1 @@
+"""The studies that a command runs, each with its playing and its analysis side by side."""

@@ -1,0 +1,1 @@
+"""Reward designs compared over seeds."""

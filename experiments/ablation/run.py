@@ -1,0 +1,137 @@
+"""Reward designs by seeds, beside the untrained model and the control, from one warm start."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from ...common.errors import InputError
+from ...common.ranks import Ranks
+from ...common.stored import write_json
+from ...config.loading import Overrides, load_settings
+from ...config.run_folder import RunFolder, as_stored
+from ...config.settings import Settings
+from ...evaluation.evaluate import evaluate
+from ...rl.train import check_settings, train
+from .analysis import STOP_BELOW, Ablation, compare_arms
+
+log = logging.getLogger(__name__)
+
+# Arms may differ in how they learn, but not in their tasks, their budget or their start.
+_OWN = (
+    "reward.",
+    "train.learning_rate",
+    "train.advantage",
+    "train.averaging",
+    "train.kl",
+    "train.clip",
+    "train.epochs",
+    "offline.balance",
+)
+
+
+def ablate(
+    source: str | Path | Settings,
+    out: str | Path,
+    designs: Sequence[str],
+    seeds: int = 3,
+    overrides: Overrides | None = None,
+    *,
+    jobs: int | None = None,
+    stop_below: float = STOP_BELOW,
+) -> Ablation:
+    """Train every arm that `out` doesn't hold yet, and write `results.json` and `report.html` there.
+
+    An override named `DESIGN/key` is for that design alone. `jobs` arms run at once: by default, one a GPU.
+    `stop_below` is the confidence under which an attempt would be dropped for a retry.
+    """
+    out, overrides = Path(out).resolve(), overrides or {}
+    base = load_settings(source, {key: value for key, value in overrides.items() if "/" not in key})
+    if seeds < 1 or not designs or Ranks().count > 1 or (jobs is not None and jobs < 1):
+        raise InputError(
+            "ablate takes 1 or more --designs, --seeds and --jobs, and is launched without accelerate."
+        )
+    start, shared = RunFolder(out / "untrained"), {"test.before": False, "control": None}
+    untrained = load_settings(base, shared | {"train.iterations": 0})
+    if base.warmup.steps:
+        shared |= {"warmup.steps": 0, "model.adapter": str(start.warm_start)}
+    arms = {"control": {"control": "format-only"}} | _design_arms(designs, overrides)
+    folders = {arm: [out / f"{arm.replace(':', '.')}-{seed}" for seed in range(seeds)] for arm in arms}
+    runs = {
+        folder: load_settings(base, {**shared, **arms[arm], "seed": base.seed + seed})
+        for arm in arms
+        for seed, folder in enumerate(folders[arm])
+    }
+    for folder, settings in {start.path: untrained, **runs}.items():
+        RunFolder(folder).check(settings, resume=True)
+    for arm in arms:
+        check_settings(load_settings(base, arms[arm]), processes=1)
+
+    gpus = _visible_gpus()
+    jobs = jobs or len(gpus) or 1
+    _run_all({start.path: untrained}, jobs, gpus)
+    _run_all(runs, jobs, gpus)
+    result = compare_arms({"untrained": [start.path], **folders}, stop_below)
+    write_json(out / "results.json", result.to_json())
+    first_seeds = [each[0] for each in folders.values()]
+    evaluate(*first_seeds, start.path, report=out / "report.html", sections=lambda _: result.sections())
+    return result
+
+
+def _design_arms(designs: Sequence[str], overrides: Overrides) -> dict[str, dict[str, object]]:
+    arms: dict[str, dict[str, object]] = {design: {"reward.design": design} for design in designs}
+    for name, value in overrides.items():
+        design, slash, key = name.partition("/")
+        if slash and (design not in arms or not key.startswith(_OWN)):
+            raise InputError(f"{name}: one of --designs may have its own {', '.join(_OWN)} and nothing else.")
+        if slash:
+            arms[design][key] = value
+    return arms
+
+
+def _visible_gpus() -> list[str]:
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _run_all(runs: Mapping[Path, Settings], jobs: int, gpus: Sequence[str]) -> None:
+    # A finished run still goes on if it is to grow.
+    due = {
+        f: s
+        for f, s in runs.items()
+        if not RunFolder(f).after.exists() or RunFolder(f).settings().train != s.train
+    }
+    if jobs == 1:
+        for folder, settings in due.items():
+            log.info(folder.name)
+            train(settings, folder, resume=True)
+        return
+    places: SimpleQueue[dict[str, str]] = SimpleQueue()
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs))}
+    for job in range(jobs):
+        places.put(threads | ({"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)]} if gpus else {}))
+
+    def run(folder: Path) -> str | None:
+        place, output = places.get(), folder.with_name(f"{folder.name}.log")
+        try:
+            log.info(f"{folder.name}: see {output}")
+            write_json(plan := folder.with_name(f"{folder.name}.json"), as_stored(due[folder]))
+            with output.open("ab") as file:
+                command = [sys.executable, "-m", "foresay.scripts.train", plan, "--out", folder, "--resume"]
+                ended = subprocess.run(command, env=os.environ | place, stdout=file, stderr=file)
+            return str(output) if ended.returncode else None
+        finally:
+            places.put(place)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        if failed := list(filter(None, pool.map(run, due))):
+            raise InputError(
+                f"Some runs failed: see {', '.join(failed)}. Run the command again to resume them."
+            )

@@ -1,0 +1,1 @@
+"""Probes, logprobs and other estimators, on the same policy."""

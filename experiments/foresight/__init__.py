@@ -1,0 +1,1 @@
+"""The true chance at a step, found by forking episodes."""

@@ -1,0 +1,1 @@
+"""One agent's confidence with no tool, with search and with code."""

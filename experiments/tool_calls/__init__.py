@@ -1,0 +1,1 @@
+"""Scoring, reranking and self-training tool calls."""

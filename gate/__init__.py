@@ -1,0 +1,1 @@
+"""Thresholds on a score: fitting, certifying, applying and auditing them."""

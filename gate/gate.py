@@ -1,0 +1,141 @@
+"""A threshold on a score, with the record of what it was fitted for."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from math import inf
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from ..common.errors import InputError
+from ..common.stored import check_format, write_json
+from ..episodes.jsonl import describe, parse_json
+from ..episodes.provenance import BOUND_TO, identity
+from ..episodes.records import Event, Provenance
+from ..episodes.source import as_text, read_whole
+from ..evaluation.resampling import Estimate
+from ..evaluation.windows import WINDOWS, Window
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """With probability 1 - delta, at most `max_risk` of the episodes let through fail."""
+
+    max_risk: float
+    delta: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 < value < 1:
+                raise InputError(f"{name} is {value}. It must lie between 0 and 1, such as 0.1 for 10%.")
+
+
+@dataclass(frozen=True)
+class Costs:
+    error: float  # of an episode that is let through and fails
+    handoff: float  # of an episode that is withheld
+    step: float = 0.0  # of each action run in an episode of either kind
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 <= value < inf:
+                raise InputError(f"The {name} cost is {value}. It must be a finite number, 0 or more.")
+
+    @classmethod
+    def given(cls, error: float | None, handoff: float | None, step: float | None) -> Self | None:
+        if error is None and handoff is None and step is None:
+            return None
+        if error is None or handoff is None:
+            raise InputError("Costs are weighed against each other: give --error-cost and --handoff-cost.")
+        return cls(error, handoff, step or 0.0)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Call `passes` before each action, and stop or hand off the first time that it says no."""
+
+    threshold: float | None  # a score at or above it passes; None if nothing can
+    score: str = "stated"
+    predicts: Event = "episode"
+    window: Window = "all"
+    guarantee: Guarantee | None = None
+    costs: Costs | None = None
+    provenance: Provenance | None = None
+    validation: dict[str, Estimate] = field(default_factory=dict)  # how it did on its fitting tasks
+    tasks: tuple[str, ...] = field(default=(), repr=False)  # those tasks
+
+    def passes(self, value: float | None, step: int = 0) -> bool:
+        """Whether the action at `step`, counted from 0, may run. Inside the window, None withholds."""
+        if self.score == "stated" and value is not None and (value < 0 or value > 1):
+            raise InputError(f"The confidence {value} is not between 0 and 1. Write 85% as 0.85.")
+        if self.threshold is None:
+            return False
+        return step >= WINDOWS[self.window] or (value is not None and bool(value >= self.threshold))
+
+    def check(
+        self, provenance: Provenance | None, score: str | None = None, predicts: Event | None = None
+    ) -> list[str]:
+        """Refuse another agent, score or event. Returns what one side doesn't record, so is unchecked."""
+        fitted, used = identity(self.provenance), identity(provenance)
+        unchecked = [name for name in BOUND_TO if not (fitted[name] and used[name])]
+        fitted |= {"score": self.score, "predicted event": self.predicts}
+        used |= {"score": score or "", "predicted event": predicts or ""}
+        for name, expected in fitted.items():
+            if expected and used[name] and used[name] != expected:
+                raise InputError(
+                    f"The gate was fitted for the {name} {expected!r:.200}, and this is {used[name]!r:.200}. "
+                    "A threshold doesn't carry over: fit a new gate."
+                )
+        return unchecked
+
+    def check_unseen(self, task_ids: Iterable[str]) -> None:
+        """Refuse the tasks that the threshold was chosen on, where it looks better than it is."""
+        if seen := sorted(set(self.tasks).intersection(map(str, task_ids))):
+            raise InputError(
+                f"The gate was fitted on {len(seen):,} of these tasks, such as {seen[0]!r}. Judge it on "
+                "others. If these are other tasks under the same ids, give them ids of their own."
+            )
+
+    def promise(self, retries: int = 0) -> str:
+        """What is guaranteed, in a sentence."""
+        if self.threshold is None:
+            return "Nothing passes this gate."
+        if self.guarantee is None:
+            return "The risk is not certified: the threshold was not fitted under a maximum risk."
+        if retries:
+            return "The risk is not certified: the bound is for one attempt a task, not for retries."
+        sure, risk = 100 * (1 - self.guarantee.delta), 100 * self.guarantee.max_risk
+        return (
+            f"With probability {sure:g}%, at most {risk:g}% of the episodes let through fail, "
+            "on tasks like the fitting ones and with one attempt a task."
+        )
+
+    def to_json(self) -> dict:
+        return {"format": FORMAT, **_ADAPTER.dump_python(self, mode="json")}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        write_json(Path(path), self.to_json())
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "Gate":
+        path = Path(path)
+        content = parse_json(as_text(read_whole(path), path), path)
+        try:
+            if not isinstance(content, dict) or "threshold" not in content:
+                raise InputError("this is not a gate. Make one with `foresay gate fit`.")
+            check_format(content.pop("format", FORMAT), FORMAT, "gate")
+            gate = _ADAPTER.validate_python(content)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        except ValidationError as error:
+            raise InputError(f"{path}: {describe(error)}") from None
+        assert gate is not None
+        return gate
+
+
+# A misspelt key would otherwise drop a check in silence. `| None` because a bare dataclass takes no config.
+_ADAPTER = TypeAdapter(Gate | None, config=ConfigDict(allow_inf_nan=False, extra="forbid"))

@@ -1,0 +1,98 @@
+"""What a gate would have done to recorded episodes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from ..episodes.log import Log
+from ..evaluation.resampling import Bools, Draws, Estimate, Floats, totals
+from ..evaluation.windows import WINDOWS, Window
+from .gate import Costs
+
+UNKNOWN = "a live gate stopped some episodes, so how they would have gone is unknown"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Arrays have an entry an episode, unless they say otherwise."""
+
+    log: Log
+    score: str
+    window: Window
+    resamples: int = 1000
+    seed: int = 0
+
+    @cached_property
+    def task(self) -> np.ndarray:
+        return self.log.task[self.log.starts]
+
+    @cached_property
+    def success(self) -> Bools:
+        return self.log.success[self.log.starts]
+
+    @cached_property
+    def stopped_live(self) -> Bools:
+        return self.log.withheld[self.log.starts]
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.log.starts, append=len(self.log.rows))
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """The row of each episode's last step."""
+        return self.log.starts + self.lengths - 1
+
+    @cached_property
+    def tasks(self) -> Draws:
+        return Draws.of_tasks(len(self.log.task_ids), self.resamples, self.seed)
+
+    @cached_property
+    def draws(self) -> Draws:
+        return self.tasks[self.task]
+
+    @cached_property
+    def lowest_so_far(self) -> Floats:
+        """[steps]: a step's action runs if this reaches the threshold. No threshold lets -inf through."""
+        scores = np.nan_to_num(self.log.score(self.score), nan=-np.inf)
+        scores[self.log.step >= WINDOWS[self.window]] = np.inf
+        scores[self.ends[self.stopped_live]] = -np.inf
+        steps = pl.DataFrame({"score": scores, "episode": self.log.episode})
+        return steps.select(pl.col("score").cum_min().over("episode")).to_series().to_numpy()
+
+    @property
+    def lowest(self) -> Floats:
+        return self.lowest_so_far[self.ends]
+
+    def ran(self, threshold: float | None) -> Bools:
+        """[steps]"""
+        return np.zeros(len(self.log.rows), bool) if threshold is None else self.lowest_so_far >= threshold
+
+    def passed(self, threshold: float | None) -> Bools:
+        return self.ran(threshold)[self.ends]
+
+    def total(self, values: Floats | Bools) -> Floats:
+        """From [steps] to [episodes]."""
+        return totals(self.log.episode, values)
+
+    def charges(self, costs: Costs) -> Floats:
+        """[steps]: an episode costs a handoff, plus the charge for each of its actions that runs."""
+        charges = np.full(len(self.log.rows), float(costs.step))
+        # Running the last action spares the handoff. A success wasted no step, and a failure is an error.
+        charges[self.ends] += np.where(self.success, -costs.step * self.lengths, costs.error) - costs.handoff
+        return charges
+
+    def headline(self, threshold: float | None) -> dict[str, Estimate]:
+        """The figures that a gate keeps from its fitting, and that an audit compares with."""
+        passed = self.passed(threshold)
+        opening = self.log.score(self.score)[self.log.starts]
+        readable = ~np.isnan(opening)
+        risk = Estimate.of_share(self.draws[passed], ~self.success[passed])
+        return {
+            "coverage": Estimate.of_share(self.draws, passed),
+            "risk": risk if passed.any() else Estimate.of("nothing passed"),
+            "first_score": Estimate.of(self.draws[readable].mean(opening[readable])),
+            "first_unreadable": Estimate.of_share(self.draws, ~readable),
+        }

@@ -1,0 +1,1 @@
+"""Running the model: the KV cache, attention and CUDA graphs."""

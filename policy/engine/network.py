@@ -1,0 +1,126 @@
+"""What the policy needs of a model, and the plain way to get it, which is right for any architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from ..loading import Model, base_of, decoder_layers, precision
+from .cache import KVCache, KVHandle
+from .tree import Branch, grow_tree, in_batches
+
+Sequences = Sequence[np.ndarray]
+KVHandles = Sequence[KVHandle | None]
+
+
+class Network(ABC):
+    """A `state` is whatever `head` turns into the logits of the next token."""
+
+    def __init__(self, model: Model, batch_tokens: int) -> None:
+        self.base: Any = base_of(model)
+        self.layers = decoder_layers(self.base)[1]
+        self.device: torch.device = self.base.device
+        self.batch_tokens = batch_tokens
+        self.cache = KVCache()
+        self.checkpointing = False
+        self.tapped: tuple[int, ...] = ()  # the layers whose outputs `tapped_outputs` gives
+        self.frozen = 0  # how many layers from the bottom an update can take from the rollout's memory
+
+    @abstractmethod
+    def forward_cached(self, sequences: Sequences, handles: KVHandles) -> tuple[Tensor, KVHandles]:
+        """The state after each sequence, reusing what its memory has read, and its new memory."""
+
+    @abstractmethod
+    def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
+        """The states at each sequence's positions, one after another, from one pass that carries gradients."""
+
+    @abstractmethod
+    def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, kv: KVHandle | None) -> Tensor:
+        """[positions, tapped layers, hidden size], for a sequence that `read_on` has just read."""
+
+    @abstractmethod
+    def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:
+        """The logits of `tokens`, or of the whole vocabulary."""
+
+    @abstractmethod
+    def cost(self, branches: list[Branch]) -> int:
+        """How many tokens `states` would hold in memory for these."""
+
+    def tap(self, layers: Sequence[int]) -> None:
+        self.tapped = tuple(layers)
+        self.cache.clear()
+
+    def batches(self, sequences: Sequences) -> list[list[int]]:
+        """The sequences' indices, in batches that fit `batch_tokens`, with those that share tokens together."""
+        return [
+            [member for branch in batch for member in branch.members]
+            for batch in in_batches(grow_tree(sequences), self.batch_tokens, self.cost)
+        ]
+
+    def enable_checkpointing(self) -> None:
+        """transformers' own works only in training mode, whose dropout would part trained from sampled."""
+
+        def run(forward: Any, *arguments: Any, **options: Any) -> Any:
+            if torch.is_grad_enabled():
+                return checkpoint(forward, *arguments, use_reentrant=False, **options)
+            return forward(*arguments, **options)
+
+        self.checkpointing = True
+        for layer in self.layers:
+            layer.forward = partial(run, layer.forward)
+
+
+class PlainNetwork(Network):
+    """The model's own forward pass over whole sequences, with no cache."""
+
+    def forward_cached(self, sequences: Sequences, handles: KVHandles) -> tuple[Tensor, KVHandles]:
+        batches = self.batches(sequences)
+        states = [
+            self.states([sequences[i] for i in batch], [np.array([len(sequences[i]) - 1]) for i in batch])
+            for batch in batches
+        ]
+        return torch.cat(states)[np.argsort(np.concatenate(batches)).tolist()], [None] * len(sequences)
+
+    def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
+        branches = grow_tree(sequences)
+        row_of = {member: row for row, branch in enumerate(branches) for member in branch.members}
+        rows = np.repeat([row_of[index] for index in range(len(sequences))], [len(p) for p in positions])
+        wanted = rows.tolist(), np.concatenate(positions).tolist()
+        tokens = pad_sequence([torch.from_numpy(branch.tokens) for branch in branches], batch_first=True)
+        return logits_at(self.base, tokens.to(self.device), wanted)
+
+    def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, kv: KVHandle | None) -> Tensor:
+        outputs: dict[int, Tensor] = {}
+
+        def keep(layer: int, _: Any, __: Any, output: Any) -> None:
+            outputs[layer] = (output[0] if isinstance(output, tuple) else output)[0, positions.tolist()]
+
+        with ExitStack() as hooks:
+            for layer in self.tapped:
+                hooks.enter_context(self.layers[layer].register_forward_hook(partial(keep, layer)))
+            self.states([tokens], [np.array([0])])
+        return torch.stack([outputs[layer] for layer in self.tapped], dim=1)
+
+    def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:
+        return states if tokens is None else states[:, tokens]
+
+    def cost(self, branches: list[Branch]) -> int:
+        return len(branches) * max(len(branch.tokens) for branch in branches)
+
+
+def logits_at(model: Any, tokens: Tensor, places: tuple[Any, ...]) -> Tensor:
+    """The model's own logits, made at these rows and positions alone.
+
+    Rows are padded on the right, which needs no mask in a causal model and shifts no position.
+    """
+    base = getattr(model, "module", model)  # under DistributedDataParallel
+    head = base.get_output_embeddings()
+    with precision(base), head.register_forward_pre_hook(lambda _, inputs: inputs[0][places][None]):
+        return model(input_ids=tokens, use_cache=False).logits[0]

@@ -1,0 +1,1 @@
+"""Playing episodes, in an environment or in the user's own loop."""

@@ -1,0 +1,48 @@
+"""Getting ready to play: the policy that the settings describe, and the games of its tasks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..calls.parsing import field_spans
+from ..common.progress import progress
+from ..common.ranks import Ranks
+from ..config.settings import Settings
+from ..episodes.reply import TAGS
+from ..policy.decoding.prompt import Prompt
+from ..policy.decoding.tools import native_frame
+from ..policy.exchange import Answerer
+from ..policy.loading import load_model, load_tokenizer
+from ..policy.policy import Policy
+from .env_pool import EnvPool, Split
+
+
+def load_policy(
+    settings: Settings, split: Split, ranks: Ranks, adapter: Path | None = None, prompt: Prompt | None = None
+) -> Policy:
+    model = settings.model.model_copy(update={"adapter": str(adapter)}) if adapter else settings.model
+    tokenizer = load_tokenizer(model)
+    frame = native_frame(tokenizer) if split.offers_tools else TAGS
+    return Policy(
+        load_model(model, ranks.device, settings.seed),
+        tokenizer,
+        prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling, frame),
+        settings.sampling,
+        settings.compute.batch_tokens,
+        settings.compute.cuda_graphs,
+    )
+
+
+def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | None = None) -> Answerer:
+    from ..policy.server import ServerPolicy  # its client is an extra
+
+    prompt = prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling)
+    return ServerPolicy(
+        url, settings.model.name, prompt, settings.sampling, settings.compute.server_requests, field_spans
+    )
+
+
+def prepare_tasks(envs: EnvPool, split: Split, task_ids: Sequence[str], ranks: Ranks) -> None:
+    """Make games ahead of time, on every core, so that no episode waits for one."""
+    calls = ranks.share([(split.name, task_id) for task_id in dict.fromkeys(task_ids)])
+    for _ in progress(envs.each("prepare", calls), f"{split.name} tasks", len(calls)):
+        pass
