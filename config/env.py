@@ -17,6 +17,8 @@ class EnvSettings(SettingsSection):
     """The environment's file or folder."""
     max_steps: int | None = Field(default=None, ge=1)
     """An episode that is still going after this many steps has failed. Unset: the environment's own limit."""
+    system: str | None = None
+    """A system prompt. Unset: the environment's own, if it has one."""
 
     def recipe(self) -> EnvRecipe:
         return EnvRecipe.find(self.name, self.model_dump(exclude={"name"}, exclude_none=True))

@@ -50,9 +50,8 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
     instructions: str  # how to play, for the agent's system prompt
     version: str  # of whatever decides the wording and the rules
     task_ids: Sequence[str]
-    offers_tools = (
-        False  # an episode opens with `<tools>[...]</tools>` on one line, and its actions are calls
-    )
+    system = ""  # The user's own system prompt.
+    offers_tools = False  # An episode opens with `<tools>[...]</tools>` on one line, and actions are calls.
     notes: Sequence[str] = ()  # what the user should know of its data, such as tasks that were left out
 
     def __init__(self, max_steps: int) -> None:
@@ -60,6 +59,11 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
         self.observation_space = AnyText()
         self.action_space = AnyText()
         self._steps_left = 0
+
+    @property
+    def single_turn(self) -> bool:
+        """Whether an episode is one prompt and one answer, with no steps to count down."""
+        return False
 
     @abstractmethod
     def begin(self, task_id: str) -> StepResult: ...

@@ -19,6 +19,7 @@ class CustomEnv(TaskEnv):
         super().__init__(max_steps)
         self._env, self._name = env, name
         self.instructions = _attribute(env, "instructions") or ""
+        self.system = _attribute(env, "system") or ""
         self.version = f"{name} {_attribute(env, 'version') or ''}".strip()
         listed = _attribute(env, "task_ids")
         self._listed = None if listed is None else {str(task): task for task in listed}
@@ -33,6 +34,10 @@ class CustomEnv(TaskEnv):
                 f"{name}: none of its tasks is in the {split} split. Add tasks, or take a `split` argument "
                 "and list that split's tasks in `task_ids`."
             )
+
+    @property
+    def single_turn(self) -> bool:
+        return self.max_steps == 1
 
     def begin(self, task_id: str) -> StepResult:
         if self._listed is None:

@@ -60,7 +60,9 @@ class EnvRecipe:
             load_env_creator(entry) if isinstance(entry, str) else entry
         ).parameters
         given = {**self.options, "split": split}
-        arguments = {k: v for k, v in given.items() if k in parameters or k not in ("split", "max_steps")}
+        arguments = {
+            k: v for k, v in given.items() if k in parameters or k not in ("split", "max_steps", "system")
+        }
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for option in arguments.keys() - parameters.keys():
                 meant = nearest(option, [*parameters, "name", "max_steps"])
@@ -73,10 +75,9 @@ class EnvRecipe:
         arguments = self.arguments(split)
         bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
         env = gymnasium.make(bare, **arguments)
-        if isinstance(env, TaskEnv):
-            env.max_steps = self.options.get("max_steps", env.max_steps)
-            return env
-        own_limit = self.spec.max_episode_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
-        return CustomEnv(
-            env, self.spec.id, split, "split" in arguments, self.options.get("max_steps", own_limit)
-        )
+        if not isinstance(env, TaskEnv):
+            own_limit = self.spec.max_episode_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
+            env = CustomEnv(env, self.spec.id, split, "split" in arguments, own_limit)
+        env.max_steps = self.options.get("max_steps", env.max_steps)
+        env.system = self.options.get("system", env.system)
+        return env

@@ -24,6 +24,8 @@ class Split:
     version: str
     max_steps: int
     offers_tools: bool = False
+    system: str = ""  # The user's own system prompt.
+    single_turn: bool = False  # An episode is one prompt and one answer.
 
 
 class EnvPool:
@@ -39,7 +41,16 @@ class EnvPool:
             for note in sorted(set(env.notes) - self._noted):
                 log.warning(note)
             self._noted.update(env.notes)
-            return Split(name, env.task_ids, env.instructions, env.version, env.max_steps, env.offers_tools)
+            return Split(
+                name,
+                env.task_ids,
+                env.instructions,
+                env.version,
+                env.max_steps,
+                env.offers_tools,
+                env.system,
+                env.single_turn,
+            )
 
     def each(self, method: str, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
         """Call a seat's method with each set of arguments, a core a call. A lost call gives None."""
