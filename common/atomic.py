@@ -15,8 +15,12 @@ _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield a draft path for a file or a new folder, and move the draft to `path` once it is on disk."""
+def atomically(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
+    """Yield a draft path for a file or a folder, and move the draft to `path` once it is on disk.
+
+    A folder that already holds something is replaced only with `replace_folder`. For a path that a user
+    chose, use `outputs.writing_output`, which checks what is there first.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     drafts = path.with_name(f".{path.name}.{os.getpid()}.partial")
     shutil.rmtree(drafts, ignore_errors=True)
@@ -28,6 +32,8 @@ def atomically(path: Path) -> Iterator[Path]:
             if written.is_file():  # safetensors ignores the umask, and a server may run as another user
                 written.chmod(drafts.stat().st_mode & 0o666)
             _flush(written)
+        if replace_folder and path.is_dir():  # A rename can't replace a folder that holds files.
+            path.rename(drafts / f"{path.name}.replaced")
         draft.replace(path)
         _flush(path.parent)
     except Exception as error:
