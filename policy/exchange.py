@@ -37,6 +37,7 @@ class Answer:
     turn: Turn
     context: Context  # the conversation with this reply in it
     signals: Signals | None = None
+    asked: Context | None = None  # The conversation that was replied to.
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,19 @@ from typing import Any, cast
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..common.digests import file_digest, short_digest
 from ..common.errors import InputError, did_you_mean
 from .settings import ModelSettings
 
 Model = PeftModel | PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_HASHED_WHOLE = 2**28  # Bytes. Of larger weights, only samples are hashed.
+_SAMPLES, _SAMPLE_BYTES = 16, 4096  # For each tensor.
 _PRESET_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Qwen/Qwen2.5-1.5B-Instruct",
@@ -145,3 +149,30 @@ def adapter_digest(model: Model) -> str | None:
     for name in sorted(weights):
         digest.update(weights[name].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:12]
+
+
+def weights_digest(name_or_folder: str | Path) -> str:
+    """Identifies a local model or adapter by its weights, wherever it lies. A Hub name identifies itself.
+
+    Above 256 MiB, it reads 64 KiB of each tensor, at evenly spaced places. Training changes those too.
+    """
+    folder = Path(name_or_folder)
+    files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        pickled = sorted(folder.glob("*model*.bin"))
+        return short_digest(*map(file_digest, pickled)) if pickled else str(name_or_folder)
+    sampled = sum(file.stat().st_size for file in files) > _HASHED_WHOLE
+    digests = []
+    for file in files:
+        with safe_open(file, "pt") as tensors:  # The file is mapped, so only what is hashed is read.
+            digests += [
+                _tensor_digest(name, tensors.get_tensor(name), sampled) for name in tensors.offset_keys()
+            ]
+    return short_digest(*sorted(digests))
+
+
+def _tensor_digest(name: str, tensor: torch.Tensor, sampled: bool) -> str:
+    data = tensor.flatten().view(torch.uint8)
+    if sampled and len(data) > _SAMPLES * _SAMPLE_BYTES:
+        data = data.unfold(0, _SAMPLE_BYTES, (len(data) - _SAMPLE_BYTES) // (_SAMPLES - 1))
+    return short_digest(f"{name}{tuple(tensor.shape)}", data.numpy().tobytes())

@@ -140,4 +140,5 @@ class Policy:
         context = self.chat.answer(reply.asked, tokens, reply.kv)
         for_update = reply.kv if self.network.frozen or self.network.tapped else None
         turn = Turn(reply.asked.tokens, tokens, tuple(reply.draft.choices), for_update)
-        return Answer(request.step(context.messages[-1], tokens, self.prompt.frame), turn, context)
+        step = request.step(context.messages[-1], tokens, self.prompt.frame)
+        return Answer(step, turn, context, asked=reply.asked)
