@@ -5,7 +5,7 @@ back into sequences, each looking up its keys and values by slot.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from .cache import SCRATCH, KVCache
 from .tree import Branch
 
 IMPLEMENTATION = "foresay"
-_KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not so aligned
+KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not so aligned
 _CPU_SCORES = 2**20  # attention scores that stay in a core's cache
 
 
@@ -32,6 +32,8 @@ class Block:
     aligned: bool = False  # query i stands at position i, so plain causal attention needs no mask
     masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window; every layer uses the same
     lookup: Tensor | None = None  # likewise: where each head's keys and values lie among the entries
+    key_positions: Tensor | None = None  # [rows, length], where keys are not simply in order of position
+    visible: Tensor | None = None  # [rows, width, length], where a query may see only some earlier keys
 
 
 @dataclass
@@ -42,7 +44,9 @@ class Packing:
     blocks: list[Block]
     order: Tensor  # [tokens]: the place of each among the blocks' outputs
     cache: KVCache | None  # None in training, where a token's slot is its place in the packed row
-    frozen_output: Tensor | None = None  # [1, tokens, hidden size]: of the layers below the adapter, if known
+    frozen: int = 0  # how many layers at the bottom have nothing to train
+    frozen_output: Tensor | None = None  # [1, tokens, hidden size]: theirs, once it is known
+    context: Callable[[int], Tensor] | None = None  # by layer: constant entries, put before the new ones
 
 
 def pack(branches: Sequence[Branch], cache: KVCache | None, device: torch.device) -> Packing:
@@ -60,7 +64,7 @@ def pack(branches: Sequence[Branch], cache: KVCache | None, device: torch.device
     blocks, order, outputs = [], np.empty(offsets[-1], dtype=np.int64), 0
     for (aligned, _, _), members in alike.items():
         length = max(len(branches[index].tokens) for index in members)
-        length += -length % _KEY_ALIGNMENT
+        length += -length % KEY_ALIGNMENT
         width = length if aligned else max(branches[index].unread for index in members)
         queries = np.empty((len(members), width), dtype=np.int64)
         for row, index in enumerate(members):
@@ -104,6 +108,8 @@ def attend(
     entries = torch.stack([key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)], dim=1)
     if packing.cache is not None:
         entries = packing.cache.write(module.layer_idx, packing.slots, entries)
+    elif packing.context is not None:
+        entries = torch.cat([packing.context(module.layer_idx), entries])
     outputs = [
         _attend_block(block, query, entries, packing.positions, scaling, sliding_window)
         for block in packing.blocks
@@ -148,10 +154,13 @@ def _masked_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tenso
 
 def _mask(block: Block, positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     """[rows, 1, width, length]. Padding lies past the last query's position, so causality hides it too."""
-    distance = positions[block.queries][:, None, :, None] - torch.arange(
-        block.keys.shape[1], device=positions.device
-    )
+    keys = torch.arange(block.keys.shape[1], device=positions.device)
+    if block.key_positions is not None:
+        keys = block.key_positions[:, None, None]
+    distance = positions[block.queries][:, None, :, None] - keys
     hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+    if block.visible is not None:
+        hidden |= ~block.visible[:, None]
     return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from ..loading import Model, base_of, decoder_layers, precision
+from .branches import PlainBranches, SideBranches
 from .cache import KVCache, KVHandle
 from .tree import Branch, grow_tree, in_batches
 
@@ -40,6 +41,15 @@ class Network(ABC):
     @abstractmethod
     def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
         """The states at each sequence's positions, one after another, from one pass that carries gradients."""
+
+    @abstractmethod
+    def side_branches(
+        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int
+    ) -> tuple[SideBranches, KVHandles]:
+        """A row of `tokens` after each context, for an adapter on the layers from `lowest` up.
+
+        The contexts are read if they have not been, and their new handles are returned too.
+        """
 
     @abstractmethod
     def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, kv: KVHandle | None) -> Tensor:
@@ -95,6 +105,11 @@ class PlainNetwork(Network):
         wanted = rows.tolist(), np.concatenate(positions).tolist()
         tokens = pad_sequence([torch.from_numpy(branch.tokens) for branch in branches], batch_first=True)
         return logits_at(self.base, tokens.to(self.device), wanted)
+
+    def side_branches(
+        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int
+    ) -> tuple[SideBranches, KVHandles]:
+        return PlainBranches(self.base, contexts, tokens, self.batch_tokens), handles
 
     def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, kv: KVHandle | None) -> Tensor:
         outputs: dict[int, Tensor] = {}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..loading import Model, precision, trainable
 from .attention import IMPLEMENTATION, Packing, pack
+from .branches import PackedBranches, SideBranches
 from .cache import KVHandle
 from .graphs import CudaRecorder, DecodeGraphs
 from .network import KVHandles, Network, Sequences
@@ -72,6 +73,7 @@ class PackedNetwork(Network):
     def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
         branches = grow_tree(sequences)
         packing = pack(branches, None, self.device)
+        packing.frozen = self.frozen
         if self.frozen and handles:
             kept = [self.cache.lookup(handles[b.members[-1]], b.tokens)[b.start :] for b in branches]
             if sum(map(len, kept)) == _unread(branches):
@@ -81,6 +83,20 @@ class PackedNetwork(Network):
         slots = {member: branch.slots for branch in branches for member in branch.members}
         places = np.concatenate([slots[index][wanted] for index, wanted in enumerate(positions)])
         return self.forward(packing)[torch.from_numpy(places).to(self.device)]
+
+    def side_branches(
+        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int
+    ) -> tuple[SideBranches, KVHandles]:
+        handles = list(handles)
+        pairs = enumerate(zip(handles, contexts, strict=True))
+        if unread := [row for row, (kv, each) in pairs if len(self.cache.lookup(kv, each)) < len(each)]:
+            with torch.inference_mode():
+                _, read = self.forward_cached([contexts[row] for row in unread], [handles[r] for r in unread])
+            for row, kv in zip(unread, read, strict=True):
+                handles[row] = kv
+        slots = [self.cache.lookup(kv, context) for kv, context in zip(handles, contexts, strict=True)]
+        branches = PackedBranches(self.forward, self.cache, contexts, slots, tokens, lowest, self.device)
+        return branches, handles
 
     def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, kv: KVHandle | None) -> Tensor:
         slots = self.cache.lookup(kv, tokens)[positions]
@@ -99,9 +115,11 @@ class PackedNetwork(Network):
         self, index: int, forward: Any, *arguments: Any, packing: Packing, **options: Any
     ) -> Tensor:
         """Keep the outputs that are wanted later, and skip the frozen layers when theirs were kept."""
-        if packing.frozen_output is not None and index < self.frozen:
+        if packing.frozen_output is not None and index < packing.frozen:
             return packing.frozen_output
         output = forward(*arguments, packing=packing, **options)
+        if packing.context is not None and index == packing.frozen - 1:
+            output = packing.frozen_output = output.detach()
         if packing.cache is not None and index in (*self.tapped, self.frozen - 1):
             packing.cache.write(("output", index), packing.slots, output[0])
         return output

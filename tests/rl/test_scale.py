@@ -196,13 +196,13 @@ def card_that_holds(monkeypatch, episodes, tokens):
             raise torch.OutOfMemoryError
         return states
 
-    def limited_read_on(self, sequences, handles):
+    def limited_forward_cached(self, sequences, handles):
         if len(sequences) > episodes:
             raise torch.OutOfMemoryError
         return forward_cached(self, sequences, handles)
 
     monkeypatch.setattr(PackedNetwork, "forward", limited_forward)
-    monkeypatch.setattr(PackedNetwork, "read_on", limited_read_on)
+    monkeypatch.setattr(PackedNetwork, "forward_cached", limited_forward_cached)
 
 
 @pytest.mark.parametrize("tokens, checkpointing", [(10**6, False), (100, True)])

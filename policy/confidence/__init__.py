@@ -1,0 +1,1 @@
+"""The confidence adapter, which states the number on a side branch and leaves the actions alone."""
