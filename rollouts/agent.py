@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from ..common.errors import InputError
-from ..config.agent_config import AGENT_CONFIG, read_agent_config
+from ..config.agent_config import AGENT_CONFIG
 from ..episodes.records import Provenance, Step
 from ..policy.decoding.chat import Context
 from ..policy.exchange import Answer, Answerer, Request
-from ..policy.loading import load_model, load_tokenizer
-from ..policy.policy import Policy
-from ..policy.settings import ModelSettings
+from .loading import load_agent
 from .scorer import Scorer
 
 
@@ -45,17 +42,8 @@ class Agent:
                 f"{path} holds no trained agent. If training stopped early, finish it with --resume, "
                 "or load a folder from its checkpoints/."
             )
-        agent_config = read_agent_config(folder)
-        settings = ModelSettings.model_validate(
-            {"name": model or agent_config.model, "adapter": str(folder), "dtype": agent_config.dtype}
-        )
-        tokenizer = load_tokenizer(settings)
-        weights = load_model(
-            settings, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        )
-        policy = Policy(weights, tokenizer, agent_config.prompt, agent_config.sampling)
-        policy.base.name_or_path = agent_config.model  # gates and estimators know it by this name
-        return cls(Scorer.over(policy, estimators), agent_config.prompt.max_steps, seed)
+        policy = load_agent(folder, device, model)
+        return cls(Scorer.over(policy, estimators), policy.prompt.max_steps, seed)
 
     @property
     def provenance(self) -> Provenance:
