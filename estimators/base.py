@@ -14,7 +14,7 @@ from ..episodes.records import Provenance, ScoreKind
 from ..episodes.signals import Signals
 
 Steps = Sequence[Signals]
-Labelled = tuple[Steps, ArrayLike]  # each step with its episode's outcome
+Labelled = tuple[Steps, ArrayLike]  # Each step, with its episode's outcome.
 
 
 @dataclass
@@ -22,14 +22,21 @@ class Estimator(ABC):
     """A dataclass of arrays and plain values, which is how it can be stored with no pickle."""
 
     name: str
-    provenance: Provenance | None = None  # of the policy that it was fitted to
-    tasks: tuple[str, ...] = ()  # that it was fitted or chosen on
+    provenance: Provenance | None = None  # Of the policy that it was fitted to.
+    tasks: tuple[str, ...] = ()  # The tasks that it was fitted or chosen on.
 
-    is_probability: ClassVar[bool] = True  # whether `decision_function` gives one
+    is_probability: ClassVar[bool] = True  # Whether `decision_function` gives a probability, or only ranks.
 
     @abstractmethod
     def fit(self, steps: Steps, success: ArrayLike, validation: Labelled | None = None) -> Self:
-        """`validation` holds other tasks, on which any choice is made. Without it, defaults stand."""
+        """Learn from steps and their outcomes, and return this estimator.
+
+        Args:
+            steps: Each step's signals.
+            success: For each step, whether its episode was won.
+            validation: Steps and outcomes of other tasks, on which layers, signs and penalties are chosen.
+                Without it, the defaults are kept.
+        """
 
     @abstractmethod
     def decision_function(self, steps: Steps) -> np.ndarray:
@@ -42,7 +49,7 @@ class Estimator(ABC):
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """Whose hidden states it reads."""
+        """The layers whose hidden states it reads."""
         return ()
 
     @property
@@ -58,10 +65,12 @@ class Estimator(ABC):
         return np.column_stack([1 - chance, chance])
 
     def scores(self, steps: Steps) -> list[float | None]:
+        """`decision_function` as episode files hold it, with None for NaN."""
         values = self.decision_function(steps).tolist() if steps else []
         return [None if np.isnan(value) else value for value in values]
 
     def check(self, provenance: Provenance) -> None:
+        """Refuse a policy other than the one that this was fitted to."""
         fitted, used = identity(self.provenance), identity(provenance)
         for part, expected in fitted.items():
             if expected and used[part] != expected:
@@ -72,6 +81,7 @@ class Estimator(ABC):
 
 
 def outcomes(success: ArrayLike, purpose: str = "fit on") -> np.ndarray:
+    """The outcomes as an array. They are refused unless they hold both a win and a loss."""
     success = np.asarray(success, dtype=bool)
     if success.all() or not success.any():
         raise InputError(

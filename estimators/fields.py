@@ -42,7 +42,7 @@ class FieldScore(Estimator):
         return {self.name: ScoreKind("call", probability=False), self.field_name: ScoreKind("field")}
 
     def fit(self, steps: Steps, success: ArrayLike, validation: Labelled | None = None) -> Self:
-        """On fields' signals, each with whether that field was right."""
+        """`steps` holds the signals of fields, and `success` whether each field was right."""
         self._score.fit(steps, success, validation)
         return self
 
@@ -64,12 +64,13 @@ class FieldScore(Estimator):
 def fit_field_scores(
     fitting: Labelled, choosing: Labelled, names: Sequence[str] = FIELD_SCORES
 ) -> dict[str, FieldScore]:
-    """By name. Both sets hold fields, of different requests."""
+    """The scores called `names`, by name. `fitting` and `choosing` hold the fields of different requests."""
     scores: dict[str, Estimator] = {
         "logprob": RawConfidence(),
         "logprob-min": RawConfidence(statistic="logprob-min"),
     }
-    for name in {"probe", "probe-after"} & {*names, *(FIELD_SCORES if "stack" in names else ())}:
+    probes = [name for name in ("probe", "probe-after") if name in names or "stack" in names]
+    for name in probes:
         scores[name] = Probe(after=name == "probe-after").fit(*fitting, choosing)
     if "stack" in names:
         members = tuple(scores[name] for name in ("logprob", "probe", "probe-after"))

@@ -16,11 +16,8 @@ from .base import Estimator, Labelled, Steps, outcomes
 
 def _position_weighted(step: Signals) -> float:
     """The i-th choice counts 1/i, since the first ones commit the rest."""
-    return (
-        fmean(step.logprobs, [1 / place for place in range(1, len(step.logprobs) + 1)])
-        if step.logprobs
-        else 0.0
-    )
+    weights = [1 / place for place in range(1, len(step.logprobs) + 1)]
+    return fmean(step.logprobs, weights) if weights else 0.0
 
 
 # A reply in which every token was forced has a probability of 1.
@@ -49,11 +46,10 @@ class LogprobScore(Estimator):
 
     def fit(self, steps: Steps, success: ArrayLike, validation: Labelled | None = None) -> Self:
         self.sign = 1.0
-        if (
-            validation
-            and auroc(self.decision_function(validation[0]), outcomes(validation[1], "choose on")) < 0.5
-        ):
-            self.sign = -1.0
+        if validation:
+            other_steps, held_out = validation
+            if auroc(self.decision_function(other_steps), outcomes(held_out, "choose on")) < 0.5:
+                self.sign = -1.0
         return self
 
     def decision_function(self, steps: Steps) -> np.ndarray:

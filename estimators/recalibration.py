@@ -1,4 +1,4 @@
-"""Any score turned into a probability, or a probability mended."""
+"""Any score turned into a probability, or a probability recalibrated."""
 
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
@@ -24,7 +24,7 @@ class Recalibrated(Estimator):
 
     score: Estimator | None = None
     method: Method = "platt"
-    line: Logistic | None = None
+    line: Logistic | None = None  # For Platt scaling.
     knots: np.ndarray | None = None  # [2, points]: scores and chances. For a histogram, each bin's lower edge
 
     @property
@@ -39,7 +39,7 @@ class Recalibrated(Estimator):
         values, success = self._readable(steps, success)
         success = outcomes(success)
         if self.method == "platt":
-            self.line = Logistic.fit(self._on_a_line(values), success, l2=1e-2)
+            self.line = Logistic.fit(self._as_feature(values), success, l2=1e-2)
         elif self.method == "isotonic":
             fitted = IsotonicRegression().fit(values, success.astype(float))
             self.knots = np.stack([fitted.X_thresholds_, fitted.y_thresholds_])
@@ -57,7 +57,7 @@ class Recalibrated(Estimator):
     def decision_function(self, steps: Steps) -> np.ndarray:
         values = self._score.decision_function(steps)
         if self.line:
-            return self.line(self._on_a_line(values))
+            return self.line(self._as_feature(values))
         assert self.knots is not None, "fit it first"
         if self.method == "histogram":
             chances = self.knots[1][np.searchsorted(self.knots[0][1:], values, side="right")]
@@ -74,7 +74,7 @@ class Recalibrated(Estimator):
         values = self._score.decision_function(steps)
         return values[~np.isnan(values)], np.asarray(success)[~np.isnan(values)]
 
-    def _on_a_line(self, values: np.ndarray) -> np.ndarray:
+    def _as_feature(self, values: np.ndarray) -> np.ndarray:
         return (log_odds(values) if self._score.is_probability else values)[:, None]
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ..common.atomic import atomically
 from ..common.errors import InputError
+from ..common.outputs import writing_output
 from ..common.stored import check_format
 from ..episodes.records import Provenance
 from .base import Estimator
@@ -23,6 +23,7 @@ from .recalibration import Recalibrated
 from .stack import Stack
 
 FORMAT = 1
+ESTIMATOR = "estimator"  # The kind of output.
 # A file can name only these, so opening one runs no one else's code.
 _TYPES = {
     kind.__name__: kind
@@ -34,6 +35,7 @@ _TYPES = {
 
 
 def save_estimator(estimator: Estimator, path: str | Path) -> None:
+    """Write a fitted `estimator` to `path`, which may hold only an earlier, unchanged estimator."""
     arrays: dict[str, np.ndarray] = {}
 
     def encode(value: Any) -> Any:
@@ -45,11 +47,12 @@ def save_estimator(estimator: Estimator, path: str | Path) -> None:
         raise InputError(f"A {type(value).__name__} can't be stored. Only foresay's own estimators can.")
 
     header = {"format": str(FORMAT), "estimator": json.dumps(estimator, default=encode)}
-    with atomically(Path(path)) as draft:
+    with writing_output(path, ESTIMATOR) as draft:
         save_file(arrays, draft, header)
 
 
 def load_estimator(path: str | Path) -> Estimator:
+    """The estimator that `save_estimator` wrote to `path`."""
     try:
         with safe_open(path, "numpy") as file:
 

@@ -1,5 +1,6 @@
 """Estimators' scores added to each step as it is answered, so that a gate can act on them."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +13,20 @@ from ..estimators.base import Estimator
 from ..estimators.fields import FieldScore
 from ..estimators.logprobs import STATISTICS, LogprobScore
 from ..estimators.store import load_estimator
+from ..gate.gate import Gate
 from ..policy.exchange import Answer, Answerer, NoAnswer, Request
 from ..policy.policy import Policy
 from ..policy.recorder import Recorder
 
+log = logging.getLogger(__name__)
+
 
 class Scorer:
+    """A policy whose steps carry the estimators' scores."""
+
     def __init__(self, policy: Answerer, estimators: Sequence[Estimator]) -> None:
         if estimators:
-            provenance = policy.provenance()  # once, since it hashes the adapter
+            provenance = policy.provenance()  # Taken once, since it hashes the adapter.
             for estimator in estimators:
                 estimator.check(provenance)
         self._policy, self._estimators = policy, estimators
@@ -46,7 +52,7 @@ class Scorer:
         return cls(policy, estimators)
 
     def unseen(self, task_ids: Sequence[str]) -> Sequence[str]:
-        """Those that no estimator was fitted on. On its own tasks it looks better than it is, and so would a gate."""
+        """The tasks that no estimator was fitted on. On the others, its score looks better than it is."""
         seen = {task_id for estimator in self._estimators for task_id in estimator.tasks}
         unseen = [task_id for task_id in task_ids if task_id not in seen] if seen else task_ids
         if not unseen:
@@ -54,6 +60,15 @@ class Scorer:
                 "The estimators were fitted on all of these tasks. Use others, or lower baselines.tasks."
             )
         return unseen
+
+    def check_gate(self, gate: Gate) -> None:
+        """Refuse a gate that was fitted for another policy, or on a score that these steps won't have."""
+        if gate.score not in self.kinds:
+            raise InputError(
+                f"The gate acts on the score {gate.score!r}. Give that estimator's file with --estimator."
+            )
+        if unchecked := gate.check(self.provenance(), gate.score, self.kinds[gate.score].predicts):
+            log.warning(f"The gate doesn't record its {', '.join(unchecked)}, which went unchecked.")
 
     def provenance(self, env: str = "", split: str = "") -> Provenance:
         return self._policy.provenance(env, split)
@@ -63,15 +78,14 @@ class Scorer:
             yield from self._policy.answer(requests)
             return
         answers = dict(self._policy.answer(requests))
-        seen = {index: a.signals for index, a in answers.items() if isinstance(a, Answer) and a.signals}
-        scores = {
-            e.name: dict(zip(seen, e.scores(list(seen.values())), strict=True)) for e in self._estimators
-        }
-        fields = dict(zip(seen, field_scores(self._estimators, list(seen.values())), strict=True))
+        signals = {index: a.signals for index, a in answers.items() if isinstance(a, Answer) and a.signals}
+        steps = list(signals.values())
+        scores = {e.name: dict(zip(signals, e.scores(steps), strict=True)) for e in self._estimators}
+        fields = dict(zip(signals, field_scores(self._estimators, steps), strict=True))
         for index, answer in answers.items():
             if isinstance(answer, Answer):
-                step = replace(answer.step, scores={name: each.get(index) for name, each in scores.items()})
-                answer = replace(answer, step=replace(step, fields=fields.get(index, {})))
+                own = {name: by_index.get(index) for name, by_index in scores.items()}
+                answer = replace(answer, step=replace(answer.step, scores=own, fields=fields.get(index, {})))
             yield index, answer
 
 
@@ -86,7 +100,7 @@ def score_kinds(estimators: Sequence[Estimator]) -> dict[str, ScoreKind]:
 def field_scores(
     estimators: Sequence[Estimator], steps: Sequence[Signals]
 ) -> list[dict[str, dict[str, float]]]:
-    """For each step: by field of its call, then by name."""
+    """For each step, the scores of its call's fields: by field, then by the score's name."""
     scores = {e.field_name: e.by_field(steps) for e in estimators if isinstance(e, FieldScore)}
     return [
         {field: {name: each[row][field] for name, each in scores.items()} for field in step.fields if scores}

@@ -10,9 +10,9 @@ from .options import Assignments, Source, quieten_libraries
 
 
 def baselines(
-    run: Source,
+    source: Source,
     out: Annotated[
-        Path, typer.Option(metavar="FILE.jsonl", help="The scored episodes; the rest goes beside it.")
+        Path, typer.Option(metavar="FILE.jsonl", help="The scored episodes. The report goes beside it.")
     ],
     assignments: Assignments = None,
     learning_curves: Annotated[
@@ -36,7 +36,7 @@ def baselines(
 
     quieten_libraries()
     result = baselines(
-        run,
+        source,
         out,
         parse_overrides(assignments),
         learning_curves=learning_curves,

@@ -13,7 +13,7 @@ from .options import Assignments, Source, comma_list, quieten_libraries
 
 calls = typer.Typer(help="Grade, rerank and self-train tool calls.", no_args_is_help=True)
 
-Folder = Annotated[Path, typer.Option(metavar="FOLDER", help="For all that it writes.")]
+Folder = Annotated[Path, typer.Option(metavar="FOLDER", help="The folder for all that it writes.")]
 
 
 @calls.command()
@@ -52,10 +52,12 @@ def rerank(
     source: Source,
     out: Folder,
     assignments: Assignments = None,
-    samples: Annotated[int, typer.Option(help="Sampled calls beside the greedy one.")] = 8,
-    scores: Annotated[str, typer.Option(metavar="NAME,...", help="Such as logprob,probe. Unset: all.")] = "",
+    samples: Annotated[int, typer.Option(help="How many calls to sample beside the greedy one.")] = 8,
+    scores: Annotated[
+        str, typer.Option(metavar="NAME,...", help="The scores to try, such as logprob,probe. Unset: all.")
+    ] = "",
     layers: Annotated[
-        str, typer.Option(metavar="N,...", help="For the probes to choose from. Unset: two thirds up.")
+        str, typer.Option(metavar="N,...", help="The layers that probes choose from. Unset: two thirds up.")
     ] = "",
     split: Annotated[str, typer.Option(help="The requests to answer: test or unlabelled.")] = "test",
     server: Annotated[
@@ -89,7 +91,7 @@ def self_train(
     ],
     out: Folder,
     assignments: Assignments = None,
-    rounds: Annotated[int, typer.Option(help="Of generating, filtering and fine-tuning.")] = 2,
+    rounds: Annotated[int, typer.Option(help="Rounds of generating, filtering and fine-tuning.")] = 2,
     threshold: Annotated[float, typer.Option(help="The chance that the probe must give every field.")] = 0.8,
     score: Annotated[str, typer.Option(help="probe, probe-after or stack.")] = "probe",
     as_json: AsJson = False,

@@ -9,11 +9,13 @@ from .options import Assignments, Estimators, Source, comma_list, quieten_librar
 
 
 def foresight(
-    run: Source,
+    source: Source,
     split: Annotated[str, typer.Option(help="train, validation or test.")] = "test",
-    tasks: Annotated[int, typer.Option(help="The split's first so many.")] = 20,
-    attempts: Annotated[int, typer.Option(help="At each task.")] = 4,
-    steps: Annotated[str, typer.Option(metavar="I,J", help="Where to fork, from 0.")] = "0,1,2",
+    tasks: Annotated[int, typer.Option(help="Play the split's first so many tasks.")] = 20,
+    attempts: Annotated[int, typer.Option(help="Episodes for each task.")] = 4,
+    steps: Annotated[
+        str, typer.Option(metavar="I,J", help="The steps to fork at, counted from 0.")
+    ] = "0,1,2",
     forks: Annotated[
         int, typer.Option(metavar="K", help="The ceiling is given at K and 2K forks a step.")
     ] = 32,
@@ -28,7 +30,7 @@ def foresight(
 
     quieten_libraries()
     result = foresight(
-        run,
+        source,
         parse_overrides(assignments),
         split=split,
         tasks=tasks,

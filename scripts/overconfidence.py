@@ -10,18 +10,18 @@ from .options import Assignments, quieten_libraries
 
 
 def overconfidence(
-    agents: Annotated[
+    sources: Annotated[
         list[str], typer.Argument(metavar="RUN|PRESET...", help="Runs, checkpoints or untrained presets.")
     ],
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder for the episodes. Run again, it continues.")
     ],
-    search: Annotated[Path | None, typer.Option(metavar="QUESTIONS", help="To answer by search.")] = None,
-    maths: Annotated[Path | None, typer.Option(metavar="QUESTIONS", help="To answer with code.")] = None,
+    search: Annotated[Path | None, typer.Option(metavar="QUESTIONS", help="Questions for search.")] = None,
+    maths: Annotated[Path | None, typer.Option(metavar="QUESTIONS", help="Questions for code.")] = None,
     noise: Annotated[float, typer.Option(help="The chance that noisy search replaces a result.")] = 0.5,
     split: Annotated[str, typer.Option(help="train, validation or test.")] = "test",
     tasks: Annotated[int, typer.Option(metavar="N", help="At most so many questions of each kind.")] = 500,
-    attempts: Annotated[int, typer.Option(metavar="G", help="At each, under each set-up.")] = 1,
+    attempts: Annotated[int, typer.Option(metavar="G", help="Episodes for each question and set-up.")] = 1,
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
@@ -32,7 +32,7 @@ def overconfidence(
 
     quieten_libraries()
     result = overconfidence(
-        agents,
+        sources,
         out,
         parse_overrides(assignments),
         search=search,

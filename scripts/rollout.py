@@ -12,8 +12,8 @@ def rollout(
     source: Source,
     out: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Where the episodes go.")],
     split: Annotated[str, typer.Option(help="train, validation or test.")] = "test",
-    tasks: Annotated[int | None, typer.Option(metavar="N", help="The split's first N.")] = None,
-    attempts: Annotated[int | None, typer.Option(metavar="G", help="At each task.")] = None,
+    tasks: Annotated[int | None, typer.Option(metavar="N", help="Play the split's first N tasks.")] = None,
+    attempts: Annotated[int | None, typer.Option(metavar="G", help="Episodes for each task.")] = None,
     assignments: Assignments = None,
     gate: Annotated[
         Path | None, typer.Option(metavar="GATE.json", help="Stop before an action that it refuses.")
@@ -58,5 +58,11 @@ def rollout(
     )
     endings = {"won": result.won, "failed": result.failed, "withheld": result.withheld, "lost": result.lost}
     print(f"Wrote {out}: {', '.join(f'{count:,} {ending}' for ending, count in endings.items() if count)}")
+    if result.crashed:
+        print(
+            f"In {result.crashed:,} of them the environment broke after the agent had acted, which fails it."
+        )
+    if result.first_error:
+        print(f"The first error: {result.first_error.strip().splitlines()[-1]!r:.300}")
     if result.promise:
         print(result.promise)

@@ -9,20 +9,14 @@ import numpy as np
 
 from ...calls.parsing import field_spans
 from ...common.errors import InputError
-from ...common.progress import progress
-from ...common.ranks import Ranks
 from ...config.runs import LoadedRun
 from ...episodes.jsonl import read_episodes
 from ...episodes.records import Episode, LostEpisode, Provenance, ScoreKind
 from ...episodes.signals import KINDS, Signals, read_signals
 from ...estimators.bertscore import with_similarities
 from ...policy.recorder import Recorder
-from ...rollouts.env_pool import EnvPool
-from ...rollouts.play import play, runners_for
-from ...rollouts.replay import count_replayable, replay_file
-from ...rollouts.rollout import record, signals_of
-from ...rollouts.seeds import judged_tasks
-from ...rollouts.setup import load_policy, prepare_tasks
+from ...rollouts.recording import record, signals_of
+from ...rollouts.session import open_session
 
 
 @dataclass(frozen=True)
@@ -33,10 +27,11 @@ class Recorded:
     steps: list[Signals]
     task_ids: np.ndarray
     success: np.ndarray
-    seconds: dict[str, float]  # spent on each kind of signal, and to `play`
+    seconds: dict[str, float]  # Spent on each kind of signal, and under `play` on the rest.
     offers_tools: bool = False
 
     def of(self, task_ids: Sequence[str]) -> tuple[list[Signals], np.ndarray]:
+        """The steps of these tasks, and their outcomes."""
         rows = np.flatnonzero(np.isin(self.task_ids, task_ids))
         return [self.steps[row] for row in rows], self.success[rows]
 
@@ -46,6 +41,7 @@ class Recorded:
         kinds: Mapping[str, ScoreKind],
         fields: Sequence[Mapping[str, Mapping[str, float]]],
     ) -> Iterator[Episode | LostEpisode]:
+        """The episodes with scores in their steps. `fields` and each list in `scores` have a row a step."""
         rows = (dict(zip(scores, values, strict=True)) for values in zip(*scores.values(), strict=True))
         by_field = iter(fields)
         for episode in self.episodes:
@@ -61,24 +57,19 @@ def record_split(
     source: LoadedRun, name: str, tasks: int, attempts: int, scratch: Path, played: Path | None = None
 ) -> Recorded:
     """Play the split, or replay the episodes that were `played` on it already. Hidden states stay in `scratch`."""
-    settings, path, ranks = source.settings, scratch / f"{name}.jsonl", Ranks()
-    with EnvPool(settings.env, settings.compute) as envs:
-        split = envs.split(name)
-        policy = load_policy(settings, split, ranks, prompt=source.prompt)
+    settings, path = source.settings, scratch / f"{name}.jsonl"
+    with open_session(source, name) as session:
+        split, policy = session.split, session.load_policy()
         evenly = np.linspace(0, len(policy.network.layers) - 1, settings.baselines.layers + 1)[1:]
         recorder = Recorder(
             policy, KINDS, sorted({round(layer) for layer in evenly}), find_fields=field_spans
         )
         if played and played.is_file():
-            total = count_replayable(played, policy.provenance())
-            results = replay_file(recorder, envs, split, played, settings.seed)
+            results = session.replay(recorder, played, name)
         else:
-            chosen = judged_tasks(split.task_ids, settings.seed, tasks)
-            prepare_tasks(envs, split, [task_id for task_id, _ in chosen], ranks)
-            total = len(chosen) * attempts
-            results = play(recorder, envs, split, runners_for(split, chosen, attempts), attempts)
+            results = session.play(recorder, session.choose_tasks(tasks), attempts, name)
         began = perf_counter()
-        record(progress(results, name, total), path, {}, with_signals=True)
+        record(results, path, {}, with_signals=True)
         seconds = {kind: float(recorder.seconds[kind]) for kind in KINDS}
         seconds["play"] = perf_counter() - began - sum(seconds.values())
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...common.atomic import atomically
 from ...common.errors import InputError
+from ...common.outputs import check_output, writing_output
 from ...config.loading import Overrides, load_settings
 from ...config.run_folder import RunFolder
 from ...config.runs import LoadedRun, open_run
@@ -26,7 +26,7 @@ from ...evaluation.evaluate import evaluate
 from ...evaluation.metrics import auroc
 from ...evaluation.report.section import Section
 from ...evaluation.result import Evaluation, as_json
-from ...rollouts.rollout import refuse_existing
+from ...rollouts.recording import check_episode_name
 from ...rollouts.scorer import field_scores, score_kinds
 from ..tool_calls.baselines import CallBaselines, CallFigures
 from ..tool_calls.labelled import tools_env
@@ -34,6 +34,7 @@ from .analysis import Fitting, estimator_table
 from .recorded import Recorded, record_split
 
 _FITTING_SHARE = 0.7  # of the validation tasks that are played; the rest choose
+_SCORED, _REPORT, _ESTIMATORS = "file of scored episodes", "report", "folder of estimators"
 _CURVES = ("probe", "mice-logistic", "mice-forest", "logprob-platt")
 
 
@@ -53,7 +54,7 @@ class Baselines:
 
 
 def baselines(
-    run: str | Path,
+    source: str | Path,
     out: str | Path,
     overrides: Overrides | None = None,
     *,
@@ -62,31 +63,41 @@ def baselines(
     on_env: str | Path | None = None,
     leave_one_api_out: bool = False,
 ) -> Baselines:
-    """Write the test episodes to `out` with every estimator's score, and beside it a report and the estimators.
+    """Fit every estimator on a run's validation tasks, and judge them all on its test episodes.
 
-    To measure transfer, they are judged `on_checkpoint`'s policy, or in the environment of the preset `on_env`.
+    Args:
+        source: A run, a checkpoint, or a preset for its untrained model.
+        out: The file for the test episodes with every score. The report and the estimators go beside it.
+        overrides: Settings to change, by their dotted names.
+        learning_curves: Also fit on an eighth, a quarter and half of the fitting tasks.
+        on_checkpoint: Judge on this run's or checkpoint's policy, to measure transfer.
+        on_env: Judge in the environment of this preset or settings file, to measure transfer.
+        leave_one_api_out: On tool calls, also judge MICE on APIs that it was not fitted on.
     """
     out, overrides = Path(out), dict(overrides or {})
     report, folder = out.with_suffix(".html"), out.with_suffix(".estimators")
-    source = open_run(run, overrides)
-    target = open_run(on_checkpoint, overrides) if on_checkpoint else source
+    run = open_run(source, overrides)
+    target = open_run(on_checkpoint, overrides) if on_checkpoint else run
     if on_env:
         target = LoadedRun(target.settings.model_copy(update={"env": load_settings(on_env).env}))
-    settings = source.settings.baselines
-    refuse_existing(out, report, folder)
-    if target.settings.model.name != source.settings.model.name:
+    settings = run.settings.baselines
+    check_episode_name(out)
+    for path, kind in ((out, _SCORED), (report, _REPORT), (folder, _ESTIMATORS)):
+        check_output(path, kind)
+    if target.settings.model.name != run.settings.model.name:
         raise InputError(f"{on_checkpoint} is of another base model, whose states an estimator can't read.")
-    for each in (source, target) if leave_one_api_out else ():
-        tools_env(each.settings, "test")  # refuses any other environment
+    if leave_one_api_out:
+        for each in (run, target):
+            tools_env(each.settings, "test")  # This refuses any other environment.
     load_encoder(settings.encoder)
-    as_trained = target is source and all(key.startswith(("compute.", "baselines.")) for key in overrides)
-    tested = RunFolder(run).after if as_trained and source.settings.test.split == "test" else None
+    as_trained = target is run and all(key.startswith(("compute.", "baselines.")) for key in overrides)
+    tested = RunFolder(source).after if as_trained and run.settings.test.split == "test" else None
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".signals-", dir=out.parent) as scratch:
-        seen = record_split(source, "validation", settings.tasks, settings.attempts, Path(scratch))
+        seen = record_split(run, "validation", settings.tasks, settings.attempts, Path(scratch))
         # Shuffled, since a split's tasks often come sorted by kind.
-        tasks = np.random.default_rng(source.settings.seed).permutation(np.unique(seen.task_ids)).tolist()
+        tasks = np.random.default_rng(run.settings.seed).permutation(np.unique(seen.task_ids)).tolist()
         cut = round(_FITTING_SHARE * len(tasks))
 
         @cache
@@ -98,28 +109,31 @@ def baselines(
         judged = record_split(target, "test", test.tasks, test.attempts, Path(scratch), tested)
         calls = None
         if seen.offers_tools and judged.offers_tools:
-            calls = CallBaselines(source.settings, target.settings, seen, judged, tasks[:cut], tasks[cut:])
+            calls = CallBaselines(run.settings, target.settings, seen, judged, tasks[:cut], tasks[cut:])
         estimators = [
             replace(each, provenance=seen.provenance, tasks=tuple(tasks))
             for each in (*suite, *(calls.fit() if calls else ()))
         ]
         scores, costs = _score(estimators, judged)
-        scores |= calls.on_new_apis() if calls and leave_one_api_out else {}
-        fields, figures = field_scores(estimators, judged.steps), calls and calls.figures(estimators, scores)
+        if calls and leave_one_api_out:
+            scores |= calls.on_new_apis()
+        fields = field_scores(estimators, judged.steps)
+        figures = calls.figures(estimators, scores) if calls else None
         counts = sorted({cut // part for part in (8, 4, 2, 1)}) if learning_curves else []
         suites = {count: fitted_on(count) for count in counts if len(set(seen.of(tasks[:count])[1])) == 2}
         curves = _learning_curves(suites, judged)
 
-    with atomically(folder) as draft:
+    with writing_output(folder, _ESTIMATORS) as draft:
         for estimator in estimators:
             save_estimator(estimator, draft / f"{estimator.name}.safetensors")
-    write_episodes(
-        out, judged.scored(scores, dict.fromkeys(scores, ScoreKind()) | score_kinds(estimators), fields)
-    )
+    kinds = dict.fromkeys(scores, ScoreKind()) | score_kinds(estimators)
+    with writing_output(out, _SCORED) as draft:
+        write_episodes(draft, judged.scored(scores, kinds, fields))
     probe = next(estimator for estimator in estimators if isinstance(estimator, Probe))
     playing = 1000 * judged.seconds["play"] / len(judged.steps)
     fitting = Fitting(costs, playing, probe.layer, probe.auroc_by_layer, curves)
-    evaluation = evaluate(out, report=report, sections=lambda result: _sections(result, fitting, figures))
+    with writing_output(report, _REPORT) as draft:
+        evaluation = evaluate(out, report=draft, sections=lambda result: _sections(result, fitting, figures))
     return Baselines(evaluation, fitting, report, folder, figures)
 
 

@@ -32,6 +32,8 @@ class Forked:
 
 @dataclass(frozen=True)
 class Moment:
+    """One step of an episode, forked after the agent's own action and, if possible, after a mistake."""
+
     task_id: str
     attempt: int
     step: int
@@ -46,7 +48,8 @@ class Foresight:
     ceiling: Mapping[str, Estimate]  # the depth-matched AUROC of the forks' own estimate, by their number
     mistakes: Mapping[str, Mapping[str, Estimate]]  # fatal and recoverable: the mean change in each score
     moments: tuple[Moment, ...]
-    lost: int
+    lost: int  # Episodes and forks with no outcome, which are left out.
+    crashed: int  # Those in which the environment broke after an action, which count as failures.
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **as_json(self)}
@@ -57,6 +60,7 @@ def judge_foresight(
     is_probability: Mapping[str, bool],
     forks: int,
     lost: int = 0,
+    crashed: int = 0,
     resamples: int = 1000,
 ) -> Foresight:
     tasks = {task_id: place for place, task_id in enumerate(dict.fromkeys(m.task_id for m in moments))}
@@ -113,6 +117,7 @@ def judge_foresight(
         mistakes={"fatal": changes(fatal=True), "recoverable": changes(fatal=False)},
         moments=tuple(moments),
         lost=lost,
+        crashed=crashed,
     )
 
 
@@ -128,9 +133,13 @@ def print_foresight(result: Foresight, console: Console | None = None) -> None:
     rows = [[name, f"{fatal[name]:+.2f}", f"{recoverable[name]:+.2f}"] for name in fatal]
     print_table(console, ["Change after a forced mistake", "Fatal", "Recoverable"], rows)
     notes = [f"{len(result.moments):,} steps were forked. A mistake is fatal if none of its forks won."]
-    print_notes(
-        console, notes + [f"Lost and left out: {result.lost:,} episodes or forks."] * bool(result.lost)
-    )
+    if result.lost:
+        notes.append(f"Lost and left out: {result.lost:,} episodes or forks.")
+    if result.crashed:
+        notes.append(
+            f"The environment broke in {result.crashed:,} episodes or forks, which count as failures."
+        )
+    print_notes(console, notes)
 
 
 def _less(first: float | None, second: float | None) -> float | None:

@@ -1,6 +1,6 @@
 """Forking episodes to find the true chance at a step, after the agent's own action and after a mistake."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -10,20 +10,20 @@ import numpy as np
 
 from ...common.errors import InputError
 from ...common.progress import progress
-from ...common.ranks import Ranks
 from ...config.loading import Overrides
 from ...config.runs import open_run
 from ...config.settings import Settings
 from ...envs.base import StepResult
 from ...envs.runner import Past
+from ...episodes.records import Episode
 from ...episodes.turns import Attempt
 from ...policy.exchange import Answer, Request
 from ...policy.policy import Policy
 from ...rollouts.env_pool import EnvPool, Split
-from ...rollouts.play import EpisodeRunner, play
+from ...rollouts.play import EpisodeRunner, Result, play
 from ...rollouts.scorer import Scorer
-from ...rollouts.seeds import Purpose, Seed, judged_tasks
-from ...rollouts.setup import load_policy, prepare_tasks
+from ...rollouts.seeds import Purpose, Seed
+from ...rollouts.session import open_session
 from .analysis import Foresight, Forked, Moment, judge_foresight
 
 
@@ -38,19 +38,27 @@ def foresight(
     forks: int = 32,
     estimators: Sequence[str | Path] = (),
 ) -> Foresight:
-    """Continue each of these steps 2 x `forks` times, and a forced mistake in its place `forks` times."""
+    """Estimate the true chance of success at some steps by forking episodes, and judge each score against it.
+
+    Args:
+        source: A run, a checkpoint, or a preset, TOML file or settings for an untrained model.
+        overrides: Settings to change, by their dotted names.
+        split: `train`, `validation` or `test`.
+        tasks: Play the split's first so many.
+        attempts: Episodes for each task.
+        steps: The steps to fork at, counted from 0.
+        forks: Each step is continued twice this many times, and a forced mistake in its place this many.
+        estimators: Files or folders that `baselines` saved, to judge beside the stated confidence.
+    """
     if forks < 2 or min(tasks, attempts) < 1 or min(steps, default=-1) < 0:
         raise InputError(
             "foresight needs 2 or more --forks, 1 or more --tasks and --attempts, and --steps from 0."
         )
-    opened = open_run(source, overrides)
-    settings, ranks = opened.settings, Ranks()
-    with EnvPool(settings.env, settings.compute) as envs:
-        played = envs.split(split)
-        policy = load_policy(settings, played, ranks, prompt=opened.prompt)
-        forker = _Forker(policy, Scorer.over(policy, estimators), envs, played, forks)
-        chosen = judged_tasks(forker.scorer.unseen(played.task_ids), settings.seed, tasks)
-        prepare_tasks(envs, played, [task_id for task_id, _ in chosen], ranks)
+    with open_session(open_run(source, overrides), split) as session:
+        policy = session.load_policy()
+        forker = _Forker(policy, Scorer.over(policy, estimators), session.envs, session.split, forks)
+        chosen = session.choose_tasks(tasks, forker.scorer.unseen(session.split.task_ids))
+        session.prepare(chosen)
         moments = [
             moment
             for task_id, seed in progress(chosen, "forks", len(chosen))
@@ -61,11 +69,11 @@ def foresight(
             f"No episode reached step {min(steps)} ({forker.lost} were lost). Choose earlier --steps."
         )
     kinds = {name: kind.probability for name, kind in forker.scorer.kinds.items()}
-    return judge_foresight(moments, kinds, forks, forker.lost)
+    return judge_foresight(moments, kinds, forks, forker.lost, forker.crashed)
 
 
 class _Trunk(EpisodeRunner):
-    """An episode that keeps each step's request and answer, and with them its place in the cache."""
+    """The episode that is forked. It keeps each step's request and answer, and so their KV cache."""
 
     def __init__(self, split: Split, task_id: str, attempt: int, seed: Seed) -> None:
         super().__init__(split, task_id, attempt, seed)
@@ -105,40 +113,45 @@ class _Forker:
     split: Split
     forks: int
     lost: int = 0
+    crashed: int = 0
 
     def moments(self, task_id: str, seed: Seed, attempts: int, steps: Sequence[int]) -> Iterator[Moment]:
+        """Play a task's attempts, and fork each of them at `steps`."""
         trunks = [_Trunk(self.split, task_id, attempt, seed) for attempt in range(attempts)]
-        results = list(play(self.scorer, self.envs, self.split, trunks, attempts))
-        success = {r.episode.attempt: r.episode.success for r in results if isinstance(r, Attempt)}
-        self.lost += attempts - len(success)
+        played = self._episodes(play(self.scorer, self.envs, self.split, trunks, attempts))
+        success = {episode.attempt: episode.success for episode in played}
         places = [(t, step) for t in trunks if t.attempt in success for step in steps if step < len(t.kept)]
-        own = self._continue([(t, step, t.kept[step]) for t, step in places], 2 * self.forks, (*seed, 0))
+        own_starts = [(trunk, step, trunk.kept[step]) for trunk, step in places]
+        after_own = self._continue(own_starts, 2 * self.forks, (*seed, 0))
         mistakes = self._mistakes(places, seed)
-        wrong = self._continue(
-            [(*places[at], answer) for at, answer in mistakes.items()], self.forks, (*seed, 1)
-        )
-        after_mistake = dict(zip(mistakes, wrong, strict=True))
-        for at, ((trunk, step), forked) in enumerate(zip(places, own, strict=True)):
-            if forked:
-                yield Moment(
-                    task_id, trunk.attempt, step, success[trunk.attempt], forked, after_mistake.get(at)
-                )
+        wrong_starts = [(*places[at], answer) for at, answer in mistakes.items()]
+        after_mistake = dict(zip(mistakes, self._continue(wrong_starts, self.forks, (*seed, 1)), strict=True))
+        for at, (trunk, step) in enumerate(places):
+            if own := after_own[at]:
+                yield Moment(task_id, trunk.attempt, step, success[trunk.attempt], own, after_mistake.get(at))
+
+    def _episodes(self, results: Iterable[Result]) -> list[Episode]:
+        """Those that have an outcome, which a crashed one has: it failed. Lost and crashed ones are counted."""
+        results = list(results)
+        episodes = [result.episode for result in results if isinstance(result, Attempt)]
+        self.lost += len(results) - len(episodes)
+        self.crashed += sum(bool(episode.error) for episode in episodes)
+        return episodes
 
     def _mistakes(self, places: list[tuple[_Trunk, int]], seed: Seed) -> dict[int, Answer]:
         """By place: the model made to write an admissible action that is neither its own nor the oracle's."""
         rng = np.random.default_rng((*seed, Purpose.FORK))
         calls = [(self.split.name, trunk.task_id, trunk.env_seed, trunk.past(step)) for trunk, step in places]
         requests: dict[int, Request] = {}
-        for at, ((trunk, step), best) in enumerate(
-            zip(places, list(self.envs.each("advise", calls)), strict=True)
-        ):
+        oracle_actions = list(self.envs.each("advise", calls))
+        for at, (trunk, step) in enumerate(places):
             request, answer = trunk.requests[step], trunk.kept[step]
-            if others := [
-                action for action in request.admissible or () if action not in (best, answer.step.action)
-            ]:
-                thought, action = self.policy.grammar.script(
-                    others[rng.integers(len(others))], request.admissible
-                )
+            others = [
+                a for a in request.admissible or () if a not in (oracle_actions[at], answer.step.action)
+            ]
+            if others:
+                mistake = others[rng.integers(len(others))]
+                thought, action = self.policy.grammar.script(mistake, request.admissible)
                 context = replace(request.context, kv=answer.context.kv)
                 requests[at] = replace(request, context=context, rng=rng, script=thought + action)
         answers = sorted(self.scorer.answer(list(requests.values())), key=lambda pair: pair[0])
@@ -151,27 +164,20 @@ class _Forker:
     def _continue(
         self, starts: list[tuple[_Trunk, int, Answer]], count: int, seed: Seed
     ) -> list[Forked | None]:
-        games = (
+        """Play `count` forks from each start. A start with fewer than two outcomes gives None."""
+        runners = (
             _Fork(trunk, step, answer, number, (*seed, Purpose.FORK, trunk.attempt, step))
             for trunk, step, answer in starts
             for number in range(count)
         )
-        results = play(self.policy, self.envs, self.split, games, together=count)
+        results = play(self.policy, self.envs, self.split, runners, together=count)
         found: list[Forked | None] = []
         for _, step, answer in starts:
-            ended = [result.episode for result in islice(results, count) if isinstance(result, Attempt)]
-            self.lost += count - len(ended)
-            later = [
-                c
-                for episode in ended
-                for s in episode.steps[step + 1 : step + 2]
-                if (c := s.confidence) is not None
-            ]
+            ended = self._episodes(islice(results, count))
+            next_steps = [episode.steps[step + 1] for episode in ended if len(episode.steps) > step + 1]
+            stated_next = [each.confidence for each in next_steps if each.confidence is not None]
             scores = {"stated": answer.step.confidence, **answer.step.scores}
             wins = tuple(episode.success for episode in ended)
-            found.append(
-                Forked(answer.step.action, scores, wins, fmean(later) if later else None)
-                if len(wins) > 1
-                else None
-            )
+            forked = Forked(answer.step.action, scores, wins, fmean(stated_next) if stated_next else None)
+            found.append(forked if len(wins) > 1 else None)
         return found

@@ -34,6 +34,7 @@ class Comparison:
     tasks: int  # those with an outcome under every set-up
     all_wrong: int  # those of them at which every attempt failed, under every set-up
     lost: int
+    crashed: int  # Episodes in which the environment broke after an action, which count as failures.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def compare_setups(
         episodes, draws, bare = played[setup], steps[setup].draws, next(iter(files))
         shares = {
             "success": [episode.success for episode in episodes],
-            "answered": [not episode.truncated for episode in episodes],
+            "answered": [not (episode.truncated or episode.error) for episode in episodes],
             "called_tool": [any(calls_tool(step.action) for step in episode.steps) for episode in episodes],
         }
         protocol = measure_score(stated[setup], steps[setup], None)["all"]
@@ -106,7 +107,9 @@ def compare_setups(
             "rise_when_all_wrong": Estimate.of("this is the set-up with no tool" if setup == bare else rise),
         }
 
-    return Comparison({setup: figures(setup) for setup in files}, len(places), int(all_wrong.sum()), lost)
+    crashed = sum(bool(episode.error) for episodes in played.values() for episode in episodes)
+    by_setup = {setup: figures(setup) for setup in files}
+    return Comparison(by_setup, len(places), int(all_wrong.sum()), lost, crashed)
 
 
 def _last_steps(episodes: Sequence[Episode], places: Mapping[str, int], tasks: Draws) -> Steps:
@@ -117,7 +120,8 @@ def _last_steps(episodes: Sequence[Episode], places: Mapping[str, int], tasks: D
 
 def _counts(comparisons: Mapping[str, Comparison]) -> str:
     counts = (
-        f"{env}: {each.tasks:,} questions, {each.all_wrong:,} all-wrong, {each.lost:,} episodes lost."
+        f"{env}: {each.tasks:,} questions, {each.all_wrong:,} all-wrong, "
+        f"{each.lost:,} episodes lost and {each.crashed:,} crashed."
         for env, each in comparisons.items()
     )
     return (

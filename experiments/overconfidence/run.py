@@ -3,27 +3,29 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import InputError
-from ...common.stored import read_versioned, write_json
+from ...common.outputs import check_output, writing_output
+from ...common.stored import write_json
 from ...config.loading import Overrides
 from ...config.runs import open_run
 from ...config.settings import Settings
 from ...envs.quiz import parse_action
-from ...episodes.jsonl import read_episodes
+from ...policy.loading import weights_digest
+from ...rollouts.recording import Plan, agent_digest
 from ...rollouts.rollout import rollout
-from .analysis import FORMAT, Comparison, Overconfidence, compare_setups
+from ...rollouts.session import open_session
+from .analysis import Comparison, Overconfidence, compare_setups
 
 log = logging.getLogger(__name__)
 
 _VERBS = {"search": "search", "maths": "python"}  # of each environment's tool
 _SET_HERE = ("env.name", "env.tool", "env.noise")
 _OF_PLAY = ("seed", "model.", "sampling.", "env.", "test.tasks", "test.attempts")
+_RESULTS = "file of results"
 
 
 @dataclass(frozen=True)
@@ -35,42 +37,31 @@ class _Trial:
     split: str
     episodes: Path
 
-    @property
-    def _record(self) -> Path:
-        return self.episodes.with_suffix(".json")
+    def plan(self) -> Plan:
+        """All that decides its episodes. An environment that can't start is refused."""
+        run = open_run(self.agent, self.overrides)
+        with open_session(run, self.split) as session:
+            version = session.split.version
+        model = run.settings.model
+        settings = {key: value for key, value in run.settings.flat().items() if key.startswith(_OF_PLAY)}
+        # Content identifies weights: a path stays the same when its run is trained further.
+        del settings["model.name"], settings["model.adapter"]
+        weights = [weights_digest(model.name), agent_digest(Path(model.adapter)) if model.adapter else None]
+        return Plan(self.episodes, settings | {"split": self.split, "version": version, "weights": weights})
 
-    def plan(self) -> dict[str, Any]:
-        """All that decides its episodes. Refuses an environment that can't start, and another plan's episodes."""
-        settings = open_run(self.agent, self.overrides).settings
-        with closing(settings.env.recipe().make(self.split)) as env:
-            plan = {key: value for key, value in settings.flat().items() if key.startswith(_OF_PLAY)}
-            plan |= {
-                "format": FORMAT,
-                "split": self.split,
-                "version": env.version,
-                "weights": _weights(settings),
-            }
-        if self.episodes.exists():
-            old = read_versioned(self._record, FORMAT)
-            if changed := sorted(key for key in old.keys() | plan.keys() if old.get(key) != plan.get(key)):
-                raise InputError(
-                    f"{self.episodes} was played with another {', '.join(changed)}. "
-                    "Delete it, or choose another --out."
-                )
-        return plan
-
-    def play(self, plan: Mapping[str, Any]) -> None:
+    def play(self, plan: Plan) -> None:
         log.info(self.episodes)
-        write_json(self._record, plan)
+        plan.save()
         ended = rollout(self.agent, self.episodes, self.overrides, split=self.split)
         if not ended.won + ended.failed:
-            first = next(read_episodes(self.episodes))
-            self.episodes.unlink()  # so that the next run tries again
-            raise InputError(f"Every episode of {self.episodes.stem} was lost. The first: {first}")
+            self.episodes.unlink()  # The next run then tries again.
+            raise InputError(
+                f"Every episode of {self.episodes.stem} was lost. The first: {ended.first_error}"
+            )
 
 
 def overconfidence(
-    agents: str | Path | Sequence[str | Path],
+    sources: str | Path | Sequence[str | Path],
     out: str | Path,
     overrides: Overrides | None = None,
     *,
@@ -81,12 +72,21 @@ def overconfidence(
     tasks: int = 500,
     attempts: int = 1,
 ) -> Overconfidence:
-    """Play each run, checkpoint or preset under every set-up that `out` doesn't hold yet, and compare them.
+    """Play agents with no tool, with search, with noisy search and with code, and compare their confidence.
 
-    `search` and `maths` name each environment's questions, and default to those of the first agent that was set
-    up for it, as do its other options. An override named `search/key` or `maths/key` is for that one alone.
+    Args:
+        sources: One or more runs, checkpoints or presets.
+        out: The folder for the episodes and `results.json`. Set-ups that it already holds are not played again.
+        overrides: Settings to change. One named `search/key` or `maths/key` is for that environment alone.
+        search: The questions to answer by search. By default, these and the environment's other options are
+            those of the first agent that was set up for it.
+        maths: The questions to answer with code, with the same default.
+        noise: The chance that noisy search replaces a result.
+        split: `train`, `validation` or `test`.
+        tasks: Ask at most so many questions of each kind.
+        attempts: Episodes for each question, under each set-up.
     """
-    names = [str(Path(each)) for each in ([agents] if isinstance(agents, str | Path) else agents)]
+    names = [str(Path(each)) for each in ([sources] if isinstance(sources, str | Path) else sources)]
     folders = {name: Path(out, re.sub(r"[^\w.]+", "-", name).strip("-.") or "agent") for name in names}
     if not names or len(set(folders.values())) < len(names):
         raise InputError(
@@ -110,17 +110,20 @@ def overconfidence(
         return _Trial(agent, changes, split, folders[agent] / f"{setup}.jsonl")
 
     trials = [trial(agent, env, setup) for agent in names for env in shared for setup in setups[env]]
-    plans = [each.plan() for each in trials]  # every refusal comes before the first episode
-    for each, plan in zip(trials, plans, strict=True):
-        if not each.episodes.exists():
-            each.play(plan)
+    # Every refusal comes before the first episode.
+    results = Path(out, "results.json")
+    check_output(results, _RESULTS)
+    due = [(each, plan) for each in trials if not (plan := each.plan()).is_played()]
+    for each, plan in due:
+        each.play(plan)
 
     def compared(agent: str, env: str) -> Comparison:
         files = {setup: trial(agent, env, setup).episodes for setup in setups[env]}
         return compare_setups(files, lambda action: parse_action(action)[0] == _VERBS[env])
 
     result = Overconfidence({agent: {env: compared(agent, env) for env in shared} for agent in names})
-    write_json(Path(out, "results.json"), result.to_json())
+    with writing_output(results, _RESULTS) as draft:
+        write_json(draft, result.to_json())
     return result
 
 
@@ -130,7 +133,8 @@ def _by_environment(
     """What all agents share in each environment that has questions."""
     chosen: dict[str, dict[str, Any]] = {}
     for env, questions in data.items():
-        theirs = next((_env_options(each) for each in agents if each.env.name.lower() == env), {})
+        set_up_for_it = [each for each in agents if each.env.name.lower() == env]
+        theirs = _env_options(set_up_for_it[0]) if set_up_for_it else {}
         chosen[env] = theirs | {"env.name": env} | ({"env.data": str(questions)} if questions else {})
     for name, value in overrides.items():
         env, _, key = name.rpartition("/")
@@ -148,9 +152,3 @@ def _by_environment(
 
 def _env_options(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in settings.flat().items() if key.startswith("env.")}
-
-
-def _weights(settings: Settings) -> list[str]:
-    """Digests that tell a run from the same run trained further."""
-    files = Path(settings.model.adapter).glob("adapter_model.*") if settings.model.adapter else ()
-    return sorted(sha256(path.read_bytes()).hexdigest() for path in files)

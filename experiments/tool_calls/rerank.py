@@ -13,26 +13,25 @@ from ...calls.items import Item, Progress
 from ...calls.parsing import field_spans, parse_call
 from ...calls.rebuild import STRATEGIES, Candidate, rebuild
 from ...calls.tools import Tool, is_valid
-from ...common.atomic import atomically
 from ...common.errors import InputError, did_you_mean
-from ...common.ranks import Ranks
+from ...common.outputs import check_output, writing_output
 from ...config.loading import Overrides
-from ...config.runs import LoadedRun, open_run
+from ...config.runs import open_run
 from ...config.settings import Settings
 from ...estimators.fields import FIELD_SCORES, LOGPROB_SCORES, FieldScore
-from ...estimators.store import save_estimator
+from ...estimators.store import ESTIMATOR, save_estimator
 from ...evaluation.report.section import Section
 from ...evaluation.result import as_json
 from ...policy.exchange import Answerer
 from ...policy.recorder import Recorder
-from ...rollouts.env_pool import EnvPool, Split
-from ...rollouts.setup import load_policy, load_server
+from ...rollouts.session import Session, open_session
 from .analysis import Compared, FieldRanking, exact_match
 from .labelled import LabelledCall, fit_on_fields, judge_fields, shuffled_requests
 from .pools import Pools
 
 GREEDY, FIRST_VALID, POOL_BEST = "greedy", "first valid", "pool's best"
 _FOLDS = 5
+_CALLS = "file of chosen calls"
 
 
 @dataclass(frozen=True)
@@ -108,20 +107,31 @@ def rerank_calls(
 ) -> Reranking:
     """Choose a score and a strategy by cross-validation on the validation requests, and answer those of `split`.
 
-    The folder `out` gets the pools, the chosen calls and the fitted scores. Pools already there are reused.
+    Args:
+        source: A run, a checkpoint, or a preset, TOML file or settings for an untrained model.
+        out: The folder for the pools, the chosen calls and the fitted scores. Pools already there are reused.
+        overrides: Settings to change, by their dotted names.
+        samples: How many calls to sample beside the greedy one.
+        scores: The names of the scores to try. By default, all that the model or server allows.
+        layers: The layers that the probes choose from. By default, the one two thirds up.
+        split: `test` or `unlabelled`.
+        server: The URL of an OpenAI-compatible endpoint that gives logprobs, to play in place of the local model.
     """
-    opened, out = open_run(source, overrides), Path(out)
-    settings = opened.settings
+    run, out = open_run(source, overrides), Path(out)
+    settings = run.settings
     names = list(dict.fromkeys(scores or (LOGPROB_SCORES if server else FIELD_SCORES)))
     _check(settings, samples, names, split, server)
-    with EnvPool(settings.env, settings.compute) as envs:
-        validation = Pools(settings, envs, "validation", settings.baselines.tasks)
-        asked = Pools(settings, envs, split, settings.test.tasks if split == "test" else None)
-        for tool in (
-            t for each in (validation, asked) for item in each.env.items.values() for t in item.tools
-        ):
-            tool.takes({})  # a broken schema shows now, not after the pools are played
-        policy = _policy(opened, validation.split, names, layers, server)
+    score_files = {name: out / "estimators" / f"call-{name}.safetensors" for name in names}
+    for path in score_files.values():
+        check_output(path, ESTIMATOR)
+    check_output(out / "calls.jsonl", _CALLS)
+    with open_session(run, "validation") as session:
+        validation = Pools(settings, session.envs, "validation", settings.baselines.tasks)
+        asked = Pools(settings, session.envs, split, settings.test.tasks if split == "test" else None)
+        for item in (*validation.env.items.values(), *asked.env.items.values()):
+            for tool in item.tools:
+                tool.takes({})  # A broken schema shows now, and not after the pools are played.
+        policy = _policy(session, names, layers, server)
         layers = policy.layers if isinstance(policy, Recorder) else ()
         seen = _play(validation, policy, out, samples, layers)
         cross_validated = _cross_validate(seen, names, settings.seed)
@@ -132,10 +142,10 @@ def rerank_calls(
     )
     fitted = fit_on_fields(_calls(seen), names, settings.seed)
     known = {"provenance": policy.provenance(), "tasks": tuple(pool.item.id for pool in seen)}
-    for score in fitted.values():
-        save_estimator(replace(score, **known), out / "estimators" / f"{score.name}.safetensors")
+    for name, score in fitted.items():
+        save_estimator(replace(score, **known), score_files[name])
     choices = [pool.choices(fitted) for pool in pools]
-    with atomically(out / "calls.jsonl") as draft, draft.open("w", encoding="utf-8") as file:
+    with writing_output(out / "calls.jsonl", _CALLS) as draft, draft.open("w", encoding="utf-8") as file:
         for pool, answers in zip(pools, choices, strict=True):
             call = answers[chosen]
             file.write(json.dumps({"task_id": pool.item.id, "call": call and asdict(call)}) + "\n")
@@ -185,14 +195,13 @@ def _calls(pools: Sequence[_Pool]) -> list[LabelledCall]:
     return [call for pool in pools for call in pool.written]
 
 
-def _policy(
-    source: LoadedRun, split: Split, names: Sequence[str], layers: Sequence[int], server: str | None
-) -> Answerer:
+def _policy(session: Session, names: Sequence[str], layers: Sequence[int], server: str | None) -> Answerer:
     if server:
-        return load_server(source.settings, split, server, source.prompt)
-    kinds = ["fields", "logprobs", *(["hidden"] if set(names) - set(LOGPROB_SCORES) else [])]
-    policy = load_policy(source.settings, split, Ranks(), prompt=source.prompt)
-    return Recorder(policy, kinds, layers, find_fields=field_spans)
+        return session.connect(server)
+    kinds = ["fields", "logprobs"]
+    if set(names) - set(LOGPROB_SCORES):
+        kinds.append("hidden")
+    return Recorder(session.load_policy(), kinds, layers, find_fields=field_spans)
 
 
 def _check(settings: Settings, samples: int, names: Sequence[str], split: str, server: str | None) -> None:

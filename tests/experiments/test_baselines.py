@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -39,6 +40,18 @@ def test_every_estimator_scores_the_runs_own_test_episodes_and_was_fitted_on_oth
     probe = load_estimator(result.estimators / "probe.safetensors")
     assert (len(probe.tasks), probe.provenance.model) == (80, tested[0].provenance.model)
     assert not set(probe.tasks) & {episode.task_id for episode in tested}
+
+
+def test_it_runs_again_over_its_own_outputs_and_over_nothing_else(run, result, tmp_path):
+    out, few = tmp_path / "scored.jsonl", {"baselines.tasks": 20, "test.tasks": 4}
+    shutil.copytree(run.parent, tmp_path, ignore=shutil.ignore_patterns("run"), dirs_exist_ok=True)
+    again = foresay.baselines(run, out, few)
+    assert len(list(read_episodes(out))) == 8
+    for changed in (again.estimators / "notes.txt", again.report, out):
+        changed.write_text("mine")
+        with pytest.raises(InputError, match="left alone"):
+            foresay.baselines(run, out, few)
+        changed.unlink()
 
 
 def test_the_probe_reads_the_odds_that_the_observation_shows(result):

@@ -62,13 +62,17 @@ def test_pools_are_reused_only_by_the_settings_that_made_them(run, reranked, tmp
     result = CliRunner().invoke(app, f"calls rerank {run} --out {out} --samples 4 --scores logprob")
     assert "logprob/values" in result.stdout
     assert (out / "test.jsonl").stat().st_mtime_ns == before
-    for change in ({"samples": 2}, {"overrides": {"sampling.temperature": 0.5}}, {"layers": [0]}):
+    changed_settings = ({"overrides": each} for each in ({"sampling.temperature": 0.5}, {"seed": 1}))
+    for change in ({"samples": 2}, {"layers": [0]}, *changed_settings):
         with pytest.raises(InputError, match="Choose another --out"):
             foresay.rerank_calls(run, out, **{"samples": 4} | change)
+    (out / "calls.jsonl").write_text("corrected by hand")
+    with pytest.raises(InputError, match="is not an unchanged file of chosen calls"):
+        foresay.rerank_calls(run, out, samples=4)
 
 
 def test_a_servers_logprobs_are_enough_to_rebuild_a_call_that_it_never_wrote(preset, tmp_path):
-    from tests.rl.test_server import serving
+    from tests.rollouts.test_server import serving
 
     def respond(asked, _):
         """Greedy, it is unsure of a wrong colour. Sampling, it is unsure of a wrong number."""

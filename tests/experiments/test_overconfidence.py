@@ -1,8 +1,11 @@
 """Comparing an agent's confidence with and without tools."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import foresay
@@ -105,6 +108,36 @@ def test_a_run_trained_on_search_is_tested_everywhere_and_its_episodes_are_kept(
     foresay.train(tiny_preset, run, searching | short | {"train.iterations": 2}, resume=True)
     with pytest.raises(InputError, match="played with another weights"):
         CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+def test_episodes_are_reused_only_under_the_same_weights_however_they_are_stored(
+    tiny_preset, tiny_model, questions, tmp_path
+):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    whole = {"model.tuning": "full", "model.name": str(base), "test.before": False, "test.tasks": 1}
+    run = foresay.train(tiny_preset, tmp_path / "run", whole | {"train.iterations": 1}).path
+
+    def compare():
+        return foresay.overconfidence(run, tmp_path / "out", SHORT, maths=questions, tasks=2)
+
+    assert compare() == compare()
+    nested = run / "adapter" / "more" / "weights.safetensors"
+    nested.parent.mkdir()
+    save_file({"weight": np.ones(2)}, nested)
+    with pytest.raises(InputError, match="played with another weights"):
+        compare()
+    shutil.rmtree(nested.parent)
+    compare()
+    foresay.train(tiny_preset, run, whole | {"train.iterations": 2}, resume=True)
+    with pytest.raises(InputError, match="played with another weights"):
+        compare()
+
+
+def test_results_that_someone_has_changed_are_left_alone(tiny_preset, questions, tmp_path):
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(InputError, match="left alone"):
+        foresay.overconfidence(tiny_preset, tmp_path, SHORT, maths=questions, tasks=2)
+    assert not list(tmp_path.glob("*/*.jsonl"))
 
 
 def test_changed_questions_are_not_mixed_with_kept_episodes(tiny_preset, questions, tmp_path):

@@ -19,12 +19,37 @@ def play(source, path, overrides=None, **options):
     return list(read_episodes(path))
 
 
-def test_a_run_and_its_last_checkpoint_play_the_runs_own_test_again(tiny_run, tmp_path):
-    tested = [episode.steps for episode in read_episodes(tiny_run / "episodes" / "test.jsonl")]
-    for name, source in (("run", tiny_run), ("checkpoint", tiny_run / "checkpoints" / "000004")):
-        assert [episode.steps for episode in play(source, tmp_path / f"{name}.jsonl")] == tested
-    with pytest.raises(InputError, match="already exists"):
-        foresay.rollout(tiny_run, tmp_path / "run.jsonl")
+def test_a_run_plays_its_own_test_again_and_each_checkpoint_plays_with_its_own_weights(tiny_run, tmp_path):
+    def seen(episodes):
+        return [(episode.provenance, episode.steps) for episode in episodes]
+
+    tested = seen(read_episodes(tiny_run / "episodes" / "test.jsonl"))
+    assert seen(play(tiny_run, tmp_path / "run.jsonl")) == tested
+    # The run's agent is a running mean of the weights, so it is none of its checkpoints.
+    models = {tested[0][0].model}
+    for checkpoint in (tiny_run / "checkpoints" / number for number in ("000003", "000004")):
+        model = play(checkpoint, tmp_path / "checkpoint.jsonl", tasks=1)[0].provenance.model
+        assert model == foresay.Agent.load(checkpoint).provenance.model
+        models.add(model)
+    assert len(models) == 3
+
+
+def test_a_rollout_replaces_only_an_unchanged_rollout_and_takes_its_signals_with_it(tiny_run, tmp_path):
+    out = tmp_path / "out.jsonl"
+    foresay.rollout(tiny_run, out, tasks=1, signals=["logprobs"])
+    assert len(play(tiny_run, out, tasks=2)) == 4
+    assert not out.with_suffix(".signals").exists()
+    with pytest.raises(InputError, match="is the file that is replayed"):
+        foresay.rollout(tiny_run, out, replay=out)
+
+    edited = out.read_text().splitlines()[0]
+    out.write_text(edited)
+    (tmp_path / "other.signals").mkdir()
+    (tmp_path / "other.signals" / "notes.txt").write_text("mine")
+    for path in (out, tmp_path / "other.jsonl", tiny_run / "episodes" / "test.jsonl"):
+        with pytest.raises(InputError, match="already exists"):
+            foresay.rollout(tiny_run, path)
+    assert out.read_text() == edited
 
 
 def test_signals_computed_afterwards_equal_those_of_the_rollout(tiny_run, tiny_preset, tmp_path):
