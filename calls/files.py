@@ -7,16 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from xopen import xopen
-
 from ..common.errors import InputError
+from ..common.json_files import Record, as_record, read_values
+from ..common.sources import check_size
 from .values import read_value
 
-MAX_BYTES = 256 << 20
-Record = dict[str, Any]
-
 _ENDING = re.compile(r"\.jsonl?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined have a BOM at each seam
 
 
 def json_files(folder: Path) -> list[Path]:
@@ -28,30 +24,20 @@ def stem(path: Path) -> str:
 
 
 def file_named(folder: Path, name: str) -> Path | None:
-    """Whatever its ending."""
+    """The JSON file with this name, whatever its ending."""
     return next((path for path in json_files(folder) if stem(path) == name), None)
 
 
 def read_records(path: Path) -> Iterator[tuple[str, Record]]:
-    text, place, line, counted = _text(path), 0, 1, 0
-    while found := _NOT_SPACE.search(text, place):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
+    """Each object in the file, with its place for messages."""
+    check_size(path)
+    source, values = read_values(path)
+    for number, value in values:
         try:
-            value, place = read_value(text, found.start())
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}:{error.lineno}: this is not valid JSON ({error.msg}). Mend or remove the record."
-            ) from None
+            read_value(json.dumps(value))  # Calls in a file keep the same rules as calls that a model writes.
         except ValueError as error:
-            raise InputError(f"{path}:{line}: {error}. Mend or remove the record.") from None
-        listed = isinstance(value, list)
-        for number, record in enumerate(value if listed else [value], start=1):
-            where = f"{path}, item {number}" if listed else f"{path}:{line}"
-            if not isinstance(record, dict):
-                raise InputError(
-                    f"{where}: expected a request or a tool as an object, and found {record!r:.60}."
-                )
-            yield where, record
+            raise source.error(number, f"{error}. Mend or remove the record.") from None
+        yield source.place(number), as_record(value, source, number)
 
 
 @contextmanager
@@ -80,19 +66,3 @@ def arguments_in(record: Any, key: str) -> dict[str, Any]:
         except ValueError as error:
             raise InputError(f"`{key}` is not valid JSON ({error}). Mend or remove the record.") from None
     return member(record, key, dict)
-
-
-def _text(path: Path) -> str:
-    try:
-        with xopen(path, "rb", threads=0) as file:
-            content = file.read(MAX_BYTES + 1)
-    except Exception as error:  # each decompressor has an error class of its own
-        cause = getattr(error, "strerror", None) or f"it is damaged or cut off ({error}). Copy it again"
-        raise InputError(f"{path}: {cause}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} holds more than {MAX_BYTES >> 20} MiB. Split it into a folder of files.")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = 1 + content.count(b"\n", 0, error.start)
-        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

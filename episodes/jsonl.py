@@ -3,57 +3,58 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import from_json
+from xopen import xopen
 
 from ..common.atomic import atomically
 from ..common.errors import InputError
+from ..common.json_files import Record, read_records
+from ..common.sources import AnyPath, Source
 from ..common.stored import check_format
 from .records import Episode, LostEpisode
-from .source import Source, as_text, read_lines, read_whole, uncompressed_name
 
 FORMAT = 1
 
-Record = dict[str, Any]
+# Most steps have none of these, so they are written only where they differ from these defaults.
+_OPTIONAL_IN_STEP = {"reward": None, "prompt_cut": False, "reply_cut": False}
 
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-# `| None` because a bare dataclass takes no config.
+# Pydantic takes no config for a bare dataclass, so each type is joined with None.
 _EPISODE = TypeAdapter(Episode | None, config=_LENIENT)
 _LOST = TypeAdapter(LostEpisode | None, config=_LENIENT)
 
 
-def write_episodes(path: Path, episodes: Iterable[Episode | LostEpisode]) -> None:
-    """Write episodes as they come. The file appears only when it is whole."""
-    with atomically(path) as draft, draft.open("w", encoding="utf-8") as file:
+def write_episodes(path: AnyPath, episodes: Iterable[Episode | LostEpisode]) -> None:
+    """Write an episode file. It appears, or replaces the file that was there, only when it is whole.
+
+    Args:
+        path: The file to write. An ending such as `.jsonl.gz` compresses it.
+        episodes: They are written as they come, so a generator needs no memory for them.
+    """
+    with atomically(Path(path)) as draft, xopen(draft, "wt", encoding="utf-8", threads=0) as file:
         for episode in episodes:
-            file.write(json.dumps({"format": FORMAT, **asdict(episode)}, allow_nan=False) + "\n")
+            file.write(json.dumps(_as_record(episode), allow_nan=False) + "\n")
 
 
-def read_episodes(path: str | PathLike[str]) -> Iterator[Episode | LostEpisode]:
-    """The records of an episode file, one at a time."""
+def read_episodes(path: AnyPath) -> Iterator[Episode | LostEpisode]:
+    """Read an episode file, one record at a time. An attempt with an error and no steps is a `LostEpisode`.
+
+    Args:
+        path: A `.jsonl` or `.json` file, compressed or not.
+    """
     source, records = read_records(Path(path))
     for number, record in records:
         yield as_episode(record, source, number)
 
 
-def read_records(path: Path) -> tuple[Source, Iterator[tuple[int, Record]]]:
-    """Numbered objects, from JSON Lines or from one JSON list."""
-    if uncompressed_name(path).suffix.lower() == ".json":
-        text = as_text(read_whole(path), path)
-        if text.lstrip().startswith("["):
-            source = Source(path, "item")
-            return source, _objects(enumerate(parse_json(text, path), start=1), source)
-    lines = ((number, parse_json(line, path, number)) for number, line in read_lines(path))
-    return Source(path), _objects(lines, Source(path))
-
-
 def as_episode(record: Record, source: Source, number: int) -> Episode | LostEpisode:
+    record = record | {"error": str(record.get("error") or "")}
+    if record["error"] and record.get("success") is None:
+        record["success"] = False
     if isinstance(steps := record.get("steps"), list):
-        record = record | {"steps": [_filled(step) if isinstance(step, dict) else step for step in steps]}
+        record["steps"] = [_filled(step) if isinstance(step, dict) else step for step in steps]
     try:
         check_format(record.get("format", FORMAT), FORMAT, "episode")
         episode = (_LOST if is_lost(record) else _EPISODE).validate_python(record)
@@ -71,11 +72,12 @@ def as_episode(record: Record, source: Source, number: int) -> Episode | LostEpi
 
 
 def is_lost(record: Record) -> bool:
-    return bool(record.get("error")) and "steps" not in record
+    """A record with both an error and steps is not lost: it is an episode that crashed."""
+    return bool(record.get("error")) and record.get("steps") is None
 
 
 def describe(error: ValidationError) -> str:
-    """The first fault, in a line."""
+    """The first fault that pydantic found, in one line."""
     fault = error.errors()[0]
     key = ".".join(map(str, fault["loc"])) or "the content"
     if fault["type"] == "missing":
@@ -84,34 +86,22 @@ def describe(error: ValidationError) -> str:
     return f"`{key}` is {fault['input']!r:.60}. {fault['msg']}.{hint}"
 
 
-def parse_json(text: str, path: Path, line: int | None = None) -> Any:
-    try:
-        return from_json(text.rstrip())
-    except ValueError as error:
-        cause = str(error) if line is None else str(error).replace("line 1 ", "")
-        if cause.startswith("EOF"):
-            message = (
-                f"the JSON is cut off ({cause}). Complete or remove the record, and keep it on one line."
-            )
-        else:
-            message = f"this is not valid JSON ({cause}). Mend or remove the record."
-        raise (
-            InputError(f"{path}: {message}") if line is None else Source(path).error(line, message)
-        ) from None
+def _as_record(episode: Episode | LostEpisode) -> Record:
+    record = {"format": FORMAT, **asdict(episode)}
+    if isinstance(episode, Episode) and not episode.error:
+        del record["error"]
+    for step in record.get("steps", ()):
+        for key, default in _OPTIONAL_IN_STEP.items():
+            if step[key] is default:
+                del step[key]
+    return record
 
 
 def _filled(step: Record) -> Record:
-    """Text may be absent, and NaN is how Python's json writes a number that is."""
+    """Absent text becomes empty, and NaN, which Python writes for a missing number, becomes None."""
     step = step | {"observation": step.get("observation") or "", "action": step.get("action") or ""}
     if step.get("confidence") != step.get("confidence"):
         step["confidence"] = None
     if isinstance(scores := step.get("scores"), dict):
         step["scores"] = {name: value if value == value else None for name, value in scores.items()}
     return step
-
-
-def _objects(values: Iterable[tuple[int, Any]], source: Source) -> Iterator[tuple[int, Record]]:
-    for number, value in values:
-        if not isinstance(value, dict):
-            raise source.error(number, f"expected an object with an episode in it, and found {value!r:.60}.")
-        yield number, value

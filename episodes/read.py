@@ -1,22 +1,23 @@
 """Any file of episodes as a log: ours, a table, or chat messages."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
-from os import PathLike
 from pathlib import Path
 
-from ..common.errors import InputError, did_you_mean
-from .chat import is_chat
-from .flatten import Entry, entries, flatten
-from .jsonl import Record, is_lost, read_records
-from .log import Log, checked
+from ..common.errors import InputError
+from ..common.json_files import JSON_SUFFIXES, Record, read_records
+from ..common.sources import AnyPath, Source, format_suffix
+from ..common.tables import TABLE_SUFFIXES
+from .jsonl import is_lost
+from .logs.chat import is_chat
+from .logs.columns import ColumnNames
+from .logs.flatten import LogEntry, entries, flatten
+from .logs.log import Log, checked
+from .logs.table import StepTable
+from .logs.table_log import table_as_log
 from .records import Episode, LostEpisode
-from .source import Source, uncompressed_name
-from .table import Table
 
-AnyPath = str | PathLike[str]
-
-NAMES = ("task_id", "attempt", "step", "confidence", "success", "observation", "action", "model", "prompt")
 RUN_EPISODES = Path("episodes", "test.jsonl")
 
 
@@ -27,14 +28,24 @@ def read_log(
     columns: Mapping[str, str] | None = None,
     scores: Sequence[str] = (),
 ) -> Log:
-    """`columns` maps our names to the file's, `scores` names more columns, and a folder is a run."""
-    match _read(episode_file(Path(path)), columns):
-        case Table() as table:
-            return checked(table.as_log(by, scores))
+    """Read and check the steps of a file, without their text.
+
+    Args:
+        path: An episode file, a table, a chat log, or a run's folder.
+        by: A column or key whose values split the file into groups.
+        columns: The file's names for ours, such as `{"success": "won"}`.
+        scores: Further columns of a table to read as scores.
+    """
+    names = ColumnNames(columns or {}, by, tuple(scores))
+    match _read(episode_file(Path(path)), names):
+        case StepTable() as table:
+            return checked(table_as_log(table))
         case source, found:
-            log = checked(flatten(source, found, by))
+            log = checked(flatten(source, found, names))
             for name in scores:
-                log.score(name)  # an episode file's scores are all read, so just refuse a wrong name
+                log.score(
+                    name
+                )  # All of an episode file's scores are read, so this only refuses a wrong name.
             return log
 
 
@@ -42,25 +53,26 @@ def read_texts(
     path: Path, lines: set[int], columns: Mapping[str, str] | None = None
 ) -> dict[int, list[tuple[str, str]]]:
     """The observations and actions on some lines. A log leaves them out, as they are most of a file."""
-    match _read(path, columns, lines):
-        case Table() as table:
-            return table.texts(lines)
+    match _read(path, ColumnNames(columns or {}), lines):
+        case StepTable() as table:
+            return table.texts()
         case _, found:
             return {
-                line: [(step.observation, step.reply or step.action) for step in episode.steps]
-                for line, _, episode in found
-                if isinstance(episode, Episode)
+                entry.line: [(step.observation, step.reply or step.action) for step in entry.episode.steps]
+                for entry in found
+                if isinstance(entry.episode, Episode)
             }
 
 
 def read_whole_episodes(path: Path) -> Iterator[Episode | LostEpisode]:
-    """With their text, from an episode file or a chat log, after the checks that any log gets."""
-    read_log(path)
-    match _read(episode_file(path), None):
-        case Table():
+    """The episodes of an episode file or a chat log, with their text, after the checks that any log gets."""
+    task_at_line = dict(read_log(path).rows.select("line", "task_id").unique().iter_rows())
+    match _read(episode_file(path), ColumnNames({})):
+        case StepTable():
             raise InputError(f"{path} is a table. Give episodes or chat messages, which hold what was said.")
         case _, found:
-            yield from (episode for _, _, episode in found)
+            for entry in found:
+                yield replace(entry.episode, task_id=task_at_line.get(entry.line, entry.episode.task_id))
 
 
 def episode_file(path: Path) -> Path:
@@ -72,35 +84,31 @@ def episode_file(path: Path) -> Path:
 
 
 def _read(
-    path: Path, columns: Mapping[str, str] | None, lines: set[int] | None = None
-) -> Table | tuple[Source, Iterator[Entry]]:
-    for name in columns or {}:
-        if name not in NAMES:
-            raise InputError(
-                f"--column takes OURS=YOURS, and {name!r} is not ours. {did_you_mean(name, NAMES)}"
-            )
-    names = {name: name for name in NAMES} | dict(columns or {})
-    match uncompressed_name(path).suffix.lower():
-        case ".csv" | ".tsv" | ".tab" | ".txt":
-            return Table.from_delimited(path, names)
-        case ".parquet" | ".pq":
-            return Table.from_parquet(path, names)
-        case ".jsonl" | ".ndjson" | ".json":
-            source, records = read_records(path)
-            if (opening := next(records, None)) is None:
-                raise InputError(f"{path} holds no episode.")
-            records = (each for each in chain([opening], records) if lines is None or each[0] in lines)
-            if _is_whole_episode(opening[1]):
-                return source, entries(source, records, names)
-            return Table.from_records(source, records, names)
-        case _:
-            raise InputError(
-                f"Can't tell the format of {path} from its name. Save it as .jsonl, .json, .csv, .tsv or "
-                ".parquet, with or without .gz, .bz2, .xz or .zst."
-            )
+    path: Path, names: ColumnNames, text_lines: set[int] | None = None
+) -> StepTable | tuple[Source, Iterator[LogEntry]]:
+    """With `text_lines`, only those lines are read, and of a table only its text."""
+    suffix = format_suffix(path)
+    if suffix in (*TABLE_SUFFIXES, ".tab", ".txt"):
+        return StepTable.from_delimited(path, names, text_lines)
+    if suffix in (".parquet", ".pq"):
+        return StepTable.from_parquet(path, names, text_lines)
+    if suffix not in JSON_SUFFIXES:
+        raise InputError(
+            f"Can't tell the format of {path} from its name. Save it as .jsonl, .json, .csv, .tsv or "
+            ".parquet, with or without .gz, .bz2, .xz or .zst."
+        )
+    source, records = read_records(path)
+    if (opening := next(records, None)) is None:
+        raise InputError(f"{path} holds no episode.")
+    records = (each for each in chain([opening], records) if text_lines is None or each[0] in text_lines)
+    _, first_record = opening
+    if _is_whole_episode(first_record):
+        return source, entries(source, records, names.given)
+    keep = names.needed(list(first_record), text=text_lines is not None)
+    return StepTable.from_records(source, records, names, keep)
 
 
 def _is_whole_episode(record: Record) -> bool:
-    """As against one row of a table."""
+    """Whether a JSON record is a whole episode, rather than one row of a table."""
     ours = isinstance(record.get("format"), int) or isinstance(record.get("steps"), list)
     return ours or is_chat(record) or (is_lost(record) and "success" not in record)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..common.atomic import atomically
 from ..common.errors import InputError
+from ..common.json_files import read_records
 from ..common.stored import check_format
-from .jsonl import read_records
 from .records import Episode
 
 FORMAT = 1

@@ -1,6 +1,5 @@
 """A file's episodes as one checked table, whatever format they came in."""
 
-from collections import Counter
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,13 +10,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ..common.errors import InputError, did_you_mean
-from .records import Provenance, ScoreKind
-from .source import Source
+from ...common.errors import InputError, did_you_mean
+from ...common.sources import Source
+from ..records import Provenance, ScoreKind
 
 STATED = "stated"
-MAX_STEP = 100_000
+MAX_STEP = 100_000  # The highest number that a step may have.
+MAX_ROWS = 12_000_000  # Evaluating this many steps takes about 3 GB.
 EPISODE = ("group", "task_id", "attempt")
+LOST_SCHEMA = {"group": pl.String, "task_id": pl.String}
 
 
 def score_column(name: str) -> str:
@@ -26,14 +27,19 @@ def score_column(name: str) -> str:
 
 @dataclass(frozen=True)
 class Log:
-    """`rows` has a row a step, in order: line, group, task_id, attempt, step, success, withheld, scores."""
+    """The steps of a file, without their text.
+
+    `rows` has a row for each step, sorted by episode and step. Its columns are line, group, task_id, attempt,
+    step, success, withheld, crashed, prompt_cut and reply_cut, and a `score_column` for each score.
+    """
 
     source: Source
     rows: pl.DataFrame
-    kinds: Mapping[str, ScoreKind]  # by score
-    provenances: tuple[Provenance, ...] = ()  # the distinct ones
-    lost: Counter[str] = field(default_factory=Counter)  # by group
-    notes: tuple[str, ...] = ()  # whatever the reader had to assume
+    kinds: Mapping[str, ScoreKind]  # The keys are the scores' names.
+    provenances: tuple[Provenance, ...] = ()  # Each distinct one is listed once.
+    # A row for each episode with no step, and so no outcome that a score could be judged on.
+    lost: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=LOST_SCHEMA))
+    notes: tuple[str, ...] = ()  # Whatever the reader had to assume.
 
     @cached_property
     def task_ids(self) -> pl.Series:
@@ -66,12 +72,15 @@ class Log:
     def withheld(self) -> NDArray[np.bool_]:
         return self.rows["withheld"].to_numpy()
 
-    @property
-    def lost_note(self) -> str:
-        return f"Left out as lost (broken off, or with no step): {self.lost.total():,} of the episodes."
+    @cached_property
+    def expected_step(self) -> NDArray[np.int64]:
+        """The number that each step would have if none were missing just before it."""
+        expected = np.roll(self.step, 1) + 1
+        expected[self.starts] = 0
+        return expected
 
     def score(self, name: str) -> NDArray[np.float64]:
-        """NaN where a step has none."""
+        """The score of each step, which is NaN where the step has none."""
         if name not in self.kinds:
             advice = did_you_mean(name, self.kinds) if self.kinds else "It has no scores at all."
             raise InputError(f"{self.source.path} has no score {name!r}. {advice}")
@@ -85,11 +94,11 @@ def checked(log: Log) -> Log:
     """Put a reader's rows in order, and refuse those that contradict each other."""
     rows, source = log.rows, log.source
     if rows.is_empty():
-        lost = f" ({log.lost.total()} were lost)" if log.lost else ""
+        lost = f" ({len(log.lost)} were lost)" if len(log.lost) else ""
         raise InputError(f"{source.path} holds no episode with a step{lost}.")
     if rows["task_id"].is_null().all():
         rows = _a_task_each(rows, log.kinds)
-    if (row := first(rows, pl.col("task_id").is_null())) is not None:
+    if (row := first_where(rows, pl.col("task_id").is_null())) is not None:
         raise source.error(row["line"], "there is no task_id here, though there is elsewhere. Fill it in.")
     rows = rows.sort(*EPISODE, "step", "line").with_columns(earlier=pl.col("line").shift())
     for clash, message in (
@@ -99,7 +108,7 @@ def checked(log: Log) -> Log:
             "has two outcomes: one here and the other at {earlier}",
         ),
     ):
-        if (row := first(rows, clash)) is not None:
+        if (row := first_where(rows, clash)) is not None:
             fault = message.format(step=row["step"], earlier=f"{source.unit} {row['earlier']}")
             raise source.error(
                 row["line"],
@@ -110,16 +119,25 @@ def checked(log: Log) -> Log:
     if rows["step"].min() == 1:
         rows = rows.with_columns(pl.col("step") - 1)
         notes += ("Steps are numbered from 1, so step 1 is taken as the first.",)
-    expected = pl.when(_same_as_previous(*EPISODE)).then(pl.col("step").shift() + 1).otherwise(0)
-    if (row := first(rows, pl.col("step") != expected)) is not None:
+    if rows["withheld"].any():  # A table may mark only the step at which the gate stopped the episode.
+        rows = rows.with_columns(pl.col("withheld").any().over(*EPISODE))
+    log = replace(log, rows=rows.drop("earlier").rechunk())
+    if len(after_a_gap := log.rows["line"].filter(log.step != log.expected_step)):
         notes += (
-            f"Some steps are missing, such as the one before {source.unit} {row['line']}. Check the ids.",
+            f"Some steps are missing, such as the one before {source.unit} {after_a_gap.min()}. Check the ids.",
         )
-    return replace(log, rows=rows.drop("earlier").rechunk(), notes=notes)
+    return replace(log, notes=notes)
+
+
+def check_row_count(count: int, source: Source) -> None:
+    if count > MAX_ROWS:
+        raise InputError(
+            f"{source.path} has more than {MAX_ROWS:,} steps, the limit. Keep a random sample of its tasks."
+        )
 
 
 def guess_kind(scores: pl.Series) -> ScoreKind:
-    """For a score that its file doesn't describe."""
+    """A score that its file doesn't describe is a probability if all its values lie in 0 to 1."""
     return ScoreKind(probability=bool(scores.drop_nans().is_between(0, 1).all()))
 
 
@@ -128,7 +146,7 @@ def refuse_reserved(scores: Container[str], source: Source) -> None:
         raise InputError(f"{source.path} has a score named {STATED!r}, the confidence's own name. Rename it.")
 
 
-def first(rows: pl.DataFrame, fault: pl.Expr) -> dict | None:
+def first_where(rows: pl.DataFrame, fault: pl.Expr) -> dict | None:
     """The earliest row in the file that has the fault."""
     faulty = rows.filter(fault)
     return None if faulty.is_empty() else faulty.bottom_k(1, by="line").row(0, named=True)
@@ -139,7 +157,10 @@ def _same_as_previous(*columns: str) -> pl.Expr:
 
 
 def _a_task_each(rows: pl.DataFrame, kinds: Mapping[str, ScoreKind]) -> pl.DataFrame:
-    """Name each record's task after the content, so that order is moot and unrelated files share no task."""
+    """Make each record a task, named after the file's content.
+
+    A shuffled copy of the file then has the same tasks, and an unrelated file has none of them.
+    """
     content = ["success", *map(score_column, kinds)]
     rows = rows.sort("group", "step", *content, "line")
     digest = sha256(rows.select(content).cast(pl.Float64).to_numpy().tobytes()).hexdigest()[:8]

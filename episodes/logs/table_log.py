@@ -1,0 +1,92 @@
+"""A table's columns as a log's rows."""
+
+import polars as pl
+
+from ..records import Provenance, ScoreKind
+from .columns import SCORE_PREFIX, plain_name
+from .log import STATED, Log, guess_kind, refuse_reserved, score_column
+from .table import StepTable
+from .tasks import check_rows_are_attempts, find_tasks, note_other_name
+
+
+def table_as_log(table: StepTable) -> Log:
+    notes: list[str] = []
+    rows = _episodes(table, notes)
+    scores = _other_scores(table, notes)
+    kinds = {name: guess_kind(values) for name, values in scores.items()}
+    if table.find("confidence") or (not scores and _may_hide_a_confidence(table)):
+        confidence = table.need("confidence")
+        note_other_name(table, "confidence", confidence, notes)
+        scores = {STATED: confidence.confidences()} | scores
+        kinds = {STATED: ScoreKind()} | kinds
+    rows = rows.with_columns(values.alias(score_column(name)) for name, values in scores.items())
+    return Log(table.source, rows, kinds, _provenances(table), notes=tuple(notes))
+
+
+def _episodes(table: StepTable, notes: list[str]) -> pl.DataFrame:
+    """Each row's place in its episode, and how that episode ended."""
+    success, withheld, attempt, step = (
+        table.need("success"),
+        *map(table.find, ("withheld", "attempt", "step")),
+    )
+    stopped = withheld.booleans(optional=True) if withheld else False
+    rows = table.rows.select(
+        "line",
+        group=table.need(table.names.by).labels() if table.names.by else pl.lit(""),
+        success=success.booleans(optional=stopped),
+        withheld=stopped,
+        crashed=False,
+        prompt_cut=False,
+        reply_cut=False,
+    )
+    if table.names.is_absent("task_id") and not step:
+        attempt = None
+    tasks = find_tasks(table, rows["group"], notes)
+    if tasks is None and (attempt or step):
+        table.need("task_id")
+    rows = rows.with_columns(
+        task_id=pl.lit(None, pl.String) if tasks is None else tasks,
+        attempt=attempt.labels() if attempt else pl.lit("0"),
+        step=step.steps() if step else pl.lit(0, pl.Int64),
+    )
+    for ours, column in (("attempt", attempt), ("step", step), ("success", success)):
+        if column:
+            note_other_name(table, ours, column, notes)
+    if (
+        tasks is not None
+        and not attempt
+        and not step
+        and rows.select("group", "task_id").is_duplicated().any()
+    ):
+        check_rows_are_attempts(table, rows)
+        rows = rows.with_columns(attempt=pl.int_range(pl.len()).over("group", "task_id").cast(pl.String))
+        notes.append("There is no attempt or step column, so each row is taken as a whole attempt.")
+    return rows
+
+
+def _may_hide_a_confidence(table: StepTable) -> bool:
+    """Whether a column that we don't know might be the confidence, under another name."""
+    unknown = [name for name in table.header if plain_name(name) and not table.names.is_known(name)]
+    return bool(unknown) and not table.names.is_absent("confidence")
+
+
+def _other_scores(table: StepTable, notes: list[str]) -> dict[str, pl.Series]:
+    """The columns named `score_...` and those asked for, with a note for each that is passed over."""
+    scores, names = {}, table.names
+    for name in table.header:
+        if SCORE_PREFIX.match(name) and name not in (*names.scores, *names.given.values(), names.by):
+            if (column := table.need(name)).has_numbers():
+                scores[SCORE_PREFIX.sub("", name, count=1).lower()] = column.scores()
+            else:
+                notes.append(f"Column {name!r} holds no plain number, so it is not judged as a score.")
+    scores |= {name: table.need(name).scores() for name in names.scores if name not in scores}
+    refuse_reserved(scores, table.source)
+    return scores
+
+
+def _provenances(table: StepTable) -> tuple[Provenance, ...]:
+    """A `prompt` that changes from row to row is each task's own text, and says nothing of the agent."""
+    model, prompt = table.find("model"), table.find("prompt")
+    models = model.text.unique().sort().to_list() if model else [""]
+    shared_prompt = prompt.text[0] if prompt and prompt.text.n_unique() == 1 else ""
+    return tuple(Provenance(name, shared_prompt) for name in models if name or shared_prompt)
