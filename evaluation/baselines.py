@@ -1,4 +1,4 @@
-"""The lines that a score has to beat: what can be had without reading the episode."""
+"""The baselines that a score has to beat: what can be predicted without reading the episode."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from .resampling import Bools, Floats, Ints
 
 
 def measure_baselines(steps: Steps, scored: Bools | None = None) -> dict[str, dict[str, Measures]]:
-    """By baseline, window and metric; on the `scored` steps only, to stand beside a score with gaps."""
+    """Measures by baseline, window and metric. Give `scored` to take them on the same steps as a score."""
     length = np.zeros(int(steps.episode.max()) + 1)
     np.maximum.at(length, steps.episode, steps.step + 1.0)
     steps = steps if scored is None else steps[scored]

@@ -16,8 +16,8 @@ from .resampling import Bools, Draws, Estimate, Floats, Ints, Measure, ratio, to
 from .smoothing import smooth_ece
 from .windows import WINDOWS
 
-Measures = dict[str, Measure]  # by metric
-Estimates = dict[str, dict[str, Estimate]]  # by window, then by metric
+Measures = dict[str, Measure]  # Keyed by metric.
+Estimates = dict[str, dict[str, Estimate]]  # Keyed by window, then by metric.
 
 AUROCS = ("auroc", "auroc_between_task", "auroc_within_task", "auroc_depth_matched")
 SELECTION = ("aurc", "top10_success", "top10_lift", "top25_success", "top25_lift", "triage_success")
@@ -36,7 +36,7 @@ class Steps:
     episode: Ints
     step: Ints
     success: Bools
-    tasks: Draws  # a row a task
+    tasks: Draws  # It has a row for each task.
 
     def __getitem__(self, rows: Bools) -> Self:
         if rows.all():
@@ -50,7 +50,7 @@ class Steps:
         return self.tasks[self.task]
 
     def task_means(self, values: Floats | Bools, weights: Floats | None = None) -> Floats:
-        """[tasks], rounded so that the order of summing can't break a tie. NaN for a task with no step."""
+        """Each task's mean, or NaN if it has no step. Rounding keeps the order of summing from breaking a tie."""
         total = totals(self.task, values if weights is None else values * weights)
         return ratio(total, totals(self.task, weights)).round(12)
 
@@ -66,7 +66,18 @@ def protocol(
     resamples: int = 1000,
     seed: int = 0,
 ) -> Estimates:
-    """The whole protocol on arrays with an entry a step. Steps count from 0, and a missing score is NaN."""
+    """Every measure with its bootstrap interval, by window and metric. Each array has an entry for each step.
+
+    Args:
+        scores: The score at each step, or NaN where it is missing.
+        success: Whether the step's episode succeeded.
+        task: The step's task, under any label.
+        attempt: Which attempt at that task the step belongs to.
+        step: The step's number, from 0.
+        probability: False for a score that only ranks, which then gets no calibration measures.
+        resamples: How many bootstrap resamples of the tasks lie behind each interval.
+        seed: Seeds the bootstrap.
+    """
     scores, step = np.asarray(scores, dtype=float), np.asarray(step, dtype=np.intp)
     _, success = checked(np.where(np.isnan(scores), 0, scores), success, probability)
     task, attempt = (np.unique(np.asarray(ids), return_inverse=True)[1] for ids in (task, attempt))
@@ -84,13 +95,20 @@ def estimates(windows: Mapping[str, Measures]) -> Estimates:
     }
 
 
-def measure_score(scores: Floats, steps: Steps, not_calibrated: str | None) -> dict[str, Measures]:
-    """`not_calibrated` is the reason, if there is one, to give only the ranking measures."""
+def measure_score(
+    scores: Floats, steps: Steps, not_calibrated: str | None, only: Bools | None = None
+) -> dict[str, Measures]:
+    """Every measure of a score, by window and metric.
+
+    `not_calibrated` is the reason, if there is one, to give only the ranking measures. `only` narrows the
+    steps that are measured, to those that another score has too.
+    """
+    missing = np.isnan(scores)
+    measured = ~missing if only is None else only & ~missing
 
     def measure(rows: Bools) -> Measures:
-        missing = np.isnan(scores)
         unreadable = {"unreadable": steps.draws[rows].mean(missing[rows])}
-        rows = rows & ~missing
+        rows = rows & measured
         if not rows.any():
             metrics = (*AUROCS, *SELECTION, *CALIBRATION, "step_success")
             return dict.fromkeys(metrics, "no step in this window has a score") | unreadable

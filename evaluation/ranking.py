@@ -72,7 +72,7 @@ class Ranking:
         self.drawn = Tally.of(levels, success, draws)
 
     def measure(self, statistic: Callable[[Tally], Floats]) -> Floats:
-        """[draws], shifted by the little that merging levels changed, so that draw 0 is exact."""
+        """The statistic in each draw, shifted by the little that merging levels changed, so draw 0 is exact."""
         exact, drawn = statistic(self.exact)[0], statistic(self.drawn)
         return exact + (drawn - drawn[0])
 

@@ -1,4 +1,4 @@
-"""Intervals from resampling whole tasks.
+"""Bootstrap intervals, which resample whole tasks since the steps and attempts of one task are not independent.
 
 Every measure is an array over draws. Draw 0 is the data as it is and the rest are resamples, so one
 formula gives the value and its interval, and subtracting two arrays gives a paired difference.
@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
-TAIL = 0.025  # on each side of a 95% interval
+TAIL = 0.025  # The share on each side of a 95% interval.
 MAX_RESAMPLES = 20_000
 # More tasks than this are dealt at random into blocks, which are as independent as the tasks are.
 # Resampling blocks then costs the same however long the file is.
@@ -33,14 +33,14 @@ class Draws:
 
     @classmethod
     def of_tasks(cls, tasks: int, resamples: int, seed: int) -> Self:
-        """A row a task. The same arguments give the same draws, which is what pairs two runs."""
+        """Draws with a row for each task. The same arguments give the same draws, which pairs two runs."""
         if not 0 <= resamples <= MAX_RESAMPLES:
             raise InputError(f"Can't take {resamples} resamples. Choose from 0 to {MAX_RESAMPLES:,}.")
         if seed < 0:
             raise InputError(f"The seed is {seed}. Choose one that is 0 or more.")
         random = np.random.default_rng(seed)
         blocks = min(tasks, MAX_BLOCKS)
-        resamples = resamples if tasks > 1 else 0  # one task would give an interval of no width
+        resamples = resamples if tasks > 1 else 0  # One task would give an interval of no width.
         weights = np.ones((1 + resamples, blocks))
         for resample in weights[1:]:
             resample[:] = np.bincount(random.integers(blocks, size=blocks), minlength=blocks)
@@ -60,15 +60,15 @@ class Draws:
         return totals(self.block * width + bins, values, blocks * width).reshape(-1, width)
 
     def sum_by(self, bins: Ints, width: int, values: ArrayLike | None = None) -> Floats:
-        """[draws, width]"""
+        """The total of `values`, or the count of rows, in each bin of each draw: [draws, width]."""
         return self.weights @ self.by_block(bins, width, values)
 
     def sum(self, values: ArrayLike | None = None) -> Floats:
-        """[draws]"""
+        """The total of `values`, or the count of rows, in each draw."""
         return self.weights @ totals(self.block, values, self.weights.shape[1])
 
     def mean(self, values: ArrayLike) -> Floats:
-        """[draws]"""
+        """The mean of `values` in each draw."""
         return ratio(self.sum(values), self.sum())
 
 
@@ -84,7 +84,7 @@ def ratio(numerator: Floats, denominator: Floats, otherwise: float = np.nan) -> 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% interval. Whatever is None has a reason."""
+    """A value and its 95% interval. If either is None, `reason` says why."""
 
     value: float | None
     low: float | None = None
@@ -117,7 +117,7 @@ class Estimate:
         return cls.of(rows.mean(happened))
 
     def above(self, line: float) -> bool:
-        """Whether the whole interval is, by more than rounding."""
+        """Whether the whole interval lies above the line, by more than rounding error."""
         return self.low is not None and self.low > line + 1e-9
 
     def below(self, line: float) -> bool:
@@ -125,7 +125,7 @@ class Estimate:
 
     @property
     def short(self) -> str:
-        """Without leading zeros, three intervals fit in 80 columns."""
+        """The estimate without leading zeros, so that three fit in 80 columns."""
         return re.sub(r"\b0\.", ".", f"{self}").replace(", ", ",")
 
     def __format__(self, spec: str) -> str:
@@ -137,7 +137,7 @@ class Estimate:
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
-Measure = Floats | str  # a value in each draw, or the reason why there is none
+Measure = Floats | str  # A value in each draw, or the reason why there is none.
 
 
 def difference(first: Measure, second: Measure) -> Measure:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonpath
 from pathlib import Path
@@ -12,19 +12,20 @@ import numpy as np
 import polars as pl
 
 from ..common.errors import InputError
-from ..episodes.log import Log
-from ..episodes.source import uncompressed_name
+from ..common.sources import uncompressed_name
+from ..episodes.logs.log import Log
 from .baselines import measure_baselines
 from .protocol import Measures, Steps, measure_score
-from .resampling import Draws, Estimate, Floats
+from .resampling import Bools, Draws, Estimate, Floats
 
 MAX_GROUPS = 30
+FEW_TASKS = 20  # With fewer tasks than this, bootstrap intervals are too narrow.
 
 
 @dataclass(frozen=True)
 class Run:
     label: str
-    log: Log  # only the episodes whose outcome is known
+    log: Log  # It holds only the episodes whose outcome is known.
     lost: int
     withheld: int
     resamples: int
@@ -38,18 +39,35 @@ class Run:
 
     @cached_property
     def scores(self) -> dict[str, dict[str, Measures]]:
-        """By score, window and metric."""
-        log = self.log
-        return {name: measure_score(log.score(name), self.steps, self._why_ranks(name)) for name in log.kinds}
+        """Every measure, by score, window and metric."""
+        return {name: self.measure(name) for name in self.log.kinds}
+
+    def measure(self, score: str, only: Bools | None = None) -> dict[str, Measures]:
+        """Measure a score on the steps that have it, or `only` on some of those."""
+        return measure_score(self.log.score(score), self.steps, self._why_only_ranks(score), only)
+
+    def has_score(self, score: str) -> Bools:
+        return ~np.isnan(self.log.score(score))
 
     @cached_property
     def baselines(self) -> dict[str, dict[str, Measures]]:
-        return measure_baselines(self.steps)
+        """The baselines on the steps that have the run's first readable score, or on all steps if it has none."""
+        return measure_baselines(self.steps, self._baseline_steps)
 
     def baselines_beside(self, score: str) -> dict[str, dict[str, Measures]]:
-        """On the very steps that have this score."""
-        scored = ~np.isnan(self.log.score(score))
-        return self.baselines if scored.all() else measure_baselines(self.steps, scored)
+        """The baselines on the very steps that have this score."""
+        if not self.needs_own_baselines(score):
+            return self.baselines
+        return measure_baselines(self.steps, self.has_score(score))
+
+    def needs_own_baselines(self, score: str) -> bool:
+        scored = self.has_score(score)
+        return bool(scored.any() and (scored != self._baseline_steps).any())
+
+    @cached_property
+    def _baseline_steps(self) -> Bools:
+        scored = (self.has_score(score) for score in self.log.kinds)
+        return next((steps for steps in scored if steps.any()), np.ones(len(self.log.rows), dtype=bool))
 
     @property
     def success_draws(self) -> Floats:
@@ -70,9 +88,9 @@ class Run:
         if len(task_ids) == len(self.log.task_ids):
             return self
         log = self.log.where(pl.col("task_id").is_in(task_ids.implode()))
-        return type(self)(self.label, log, self.lost, self.withheld, self.resamples, self.seed)
+        return replace(self, log=log)
 
-    def _why_ranks(self, score: str) -> str | None:
+    def _why_only_ranks(self, score: str) -> str | None:
         kind = self.log.kinds[score]
         if kind.predicts != "episode":
             return f"the score predicts a {kind.predicts}, not the episode's outcome"
@@ -88,14 +106,17 @@ def runs_of(log: Log, file_label: str, alone: bool, resamples: int, seed: int) -
         )
     runs = []
     for group in groups:
-        label = (group if alone else f"{file_label}/{group}") if group else file_label
+        label = file_label
+        if group:
+            label = group if alone else f"{file_label}/{group}"
         part = log.where(pl.col("group") == group)
         known = part.where(~pl.col("withheld"))
         if known.rows.is_empty():
             raise InputError(
                 f"A gate withheld every episode of {label!r}, so no outcome is known. Roll out with no gate."
             )
-        runs.append(Run(label, known, log.lost[group], len(part.starts) - len(known.starts), resamples, seed))
+        lost = len(log.lost.filter(group=group))
+        runs.append(Run(label, known, lost, len(part.starts) - len(known.starts), resamples, seed))
     return runs
 
 

@@ -13,7 +13,7 @@ SEARCH_STEPS = 10
 
 
 def smooth_ece(confidence: Floats, success: Bools, draws: Draws) -> Floats:
-    """[draws], at the bandwidth where the data's own error equals the bandwidth."""
+    """The error in each draw, at the bandwidth where the data's own error equals the bandwidth."""
     residuals = _on_grid(confidence, confidence - success, draws)
     mass = _on_grid(confidence, np.ones_like(confidence), draws)
 

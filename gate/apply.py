@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..episodes.read import AnyPath
+from ..common.sources import AnyPath
 from ..evaluation.resampling import Estimate
 from ..evaluation.result import FORMAT, as_json
 from .fit import read_scored
 from .gate import Costs, Gate
-from .replay import UNKNOWN, Replay
+from .replay import UNKNOWN, GateReplay
 
 COSTS = ("gate", "always_act", "never_act", "saved_on_always", "saved_on_never")
 
@@ -25,11 +25,12 @@ class Applied:
     handoffs: int
     handoffs_by_step: Mapping[str, int]
     steps: int
-    steps_saved: int  # recorded actions that would not have run
+    steps_saved: int  # Recorded actions that would not have run.
     coverage: Estimate
-    risk: Estimate  # the share of passed episodes that fail
+    risk: Estimate  # The share of passed episodes that fail.
+    risk_if_lost_failed: Estimate  # The same, if every lost episode had been let through and had failed.
     risk_with_no_gate: Estimate
-    cost: Mapping[str, Estimate]  # an episode
+    cost: Mapping[str, Estimate]  # The mean for an episode.
     notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -46,19 +47,30 @@ def apply_gate(
     columns: Mapping[str, str] | None = None,
     seed: int = 0,
 ) -> Applied:
-    """Replay a file through a gate. Costs default to the gate's own."""
+    """Replay episodes through a gate, and give its coverage, risk, handoffs and cost.
+
+    Args:
+        gate: A gate, or the file that holds one.
+        path: Episodes of tasks that the gate was not fitted on, in any form that `evaluate` reads.
+        error_cost: The cost of an episode that is let through and fails. Costs default to the gate's own.
+        handoff_cost: The cost of an episode that is withheld.
+        step_cost: The cost of each action run in a failed or withheld episode.
+        columns: The file's names for ours, such as `{"success": "won"}`.
+        seed: Seeds the bootstrap.
+    """
     gate = gate if isinstance(gate, Gate) else Gate.load(gate)
     costs = Costs.given(error_cost, handoff_cost, step_cost) or gate.costs
     replay, notes = checked_replay(gate, path, columns, seed)
     log, ran, passed = replay.log, replay.ran(gate.threshold), replay.passed(gate.threshold)
     first_withheld = (log.starts + replay.total(ran).astype(int))[~passed]
-    handoffs = sorted(Counter(log.step[first_withheld].tolist()).items())
+    # Where steps are missing, the gate stops at the first of them.
+    handoffs = sorted(Counter(log.expected_step[first_withheld].tolist()).items())
     headline = replay.headline(gate.threshold)
     ungated = Estimate.of_share(replay.draws, ~replay.success)
     return Applied(
         threshold=gate.threshold,
         episodes=len(passed),
-        lost=log.lost.total(),
+        lost=len(log.lost),
         passed=int(passed.sum()),
         failures_let_through=int((passed & ~replay.success).sum()),
         handoffs=int((~passed).sum()),
@@ -67,6 +79,7 @@ def apply_gate(
         steps_saved=int((~ran).sum()),
         coverage=headline["coverage"],
         risk=headline["risk"],
+        risk_if_lost_failed=replay.risk_if_lost_failed(gate.threshold),
         risk_with_no_gate=Estimate.of(UNKNOWN) if replay.stopped_live.any() else ungated,
         cost=_costs(replay, gate.threshold, costs),
         notes=notes,
@@ -75,20 +88,26 @@ def apply_gate(
 
 def checked_replay(
     gate: Gate, path: AnyPath, columns: Mapping[str, str] | None, seed: int
-) -> tuple[Replay, tuple[str, ...]]:
+) -> tuple[GateReplay, tuple[str, ...]]:
     """Refuse a file that the gate doesn't hold for, and note what a reader should know of the rest."""
     log = read_scored(path, gate.score, columns)
     predicts = log.kinds[gate.score].predicts
     unchecked = [name for each in log.provenances or [None] for name in gate.check(each, predicts=predicts)]
     gate.check_unseen(log.task_ids)
-    replay = Replay(log, gate.score, gate.window, seed=seed)
+    replay = GateReplay(log, gate.score, gate.window, seed=seed)
     notes = list(log.notes)
     if unchecked:
         notes.append(
             f"Not recorded in both gate and file, so not checked: {', '.join(dict.fromkeys(unchecked))}."
         )
-    if log.lost:
-        notes.append(log.lost_note)
+    if len(log.lost):
+        notes.append(
+            f"{len(log.lost):,} of the episodes were lost. The guarantee counts them as passed and failed."
+        )
+    if (log.step != log.expected_step).any():
+        notes.append(
+            "A step that the file lacks has no score, so it withholds if it is inside the gate's window."
+        )
     if stopped := int(replay.stopped_live.sum()):
         notes.append(
             f"A live gate stopped {stopped:,} of the episodes. They count as handoffs, of unknown outcome."
@@ -96,7 +115,7 @@ def checked_replay(
     return replay, tuple(notes)
 
 
-def _costs(replay: Replay, threshold: float | None, costs: Costs | None) -> dict[str, Estimate]:
+def _costs(replay: GateReplay, threshold: float | None, costs: Costs | None) -> dict[str, Estimate]:
     if costs is None:
         return dict.fromkeys(COSTS, Estimate.of("no costs were given"))
     charges = replay.charges(costs)

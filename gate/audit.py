@@ -4,15 +4,13 @@ import csv
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
 from math import hypot
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..common.atomic import atomically
 from ..common.errors import InputError
-from ..episodes.read import AnyPath, episode_file
-from ..episodes.source import refuse_to_overwrite
+from ..common.outputs import check_output, writing_output
+from ..common.sources import AnyPath
 from ..evaluation.protocol import Steps, depth_matched_auroc
 from ..evaluation.ranking import levels_of
 from ..evaluation.report.transcripts import Transcript, transcripts
@@ -22,14 +20,14 @@ from ..evaluation.verdict import MIN_MIXED_TASKS, MIN_OUTCOMES, Finding
 from ..evaluation.windows import WINDOWS
 from .apply import checked_replay
 from .gate import Gate
-from .replay import UNKNOWN, Replay
+from .replay import UNKNOWN, GateReplay
 
 
 @dataclass(frozen=True)
 class Drift:
     fitted: Estimate
     now: Estimate
-    moved: bool  # by more than the two intervals allow
+    moved: bool  # They differ by more than the two intervals allow.
 
 
 @dataclass(frozen=True)
@@ -37,21 +35,21 @@ class Separation:
     """How much more often passed episodes succeed than withheld ones."""
 
     overall: Estimate
-    within_task: Estimate  # over the tasks with attempts on both sides
+    within_task: Estimate  # It is taken over the tasks with attempts on both sides.
     tasks_on_both_sides: int
-    auroc_depth_matched: Estimate  # of the score; at 0.5, long episodes just get more chances to dip
+    auroc_depth_matched: Estimate  # If this is 0.5, long episodes just get more chances to dip.
     right_from_wrong: Finding
     text: str
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SampledEpisode:
     side: str  # passed or withheld
     task_id: str
     attempt: str
     line: int
     success: bool | None  # None if a live gate stopped it
-    step: int  # at which it was withheld, or its last
+    step: int  # The step at which it was withheld, or else its last.
     score: float | None
     observation: str
     action: str
@@ -60,9 +58,9 @@ class Sampled:
 @dataclass(frozen=True)
 class Audit:
     drift: Mapping[str, Drift]
-    promise_broken: bool  # the risk's whole interval is above the gate's maximum
+    promise_broken: bool  # The risk's whole interval, with lost episodes as failures, is above the maximum.
     separation: Separation
-    sample: tuple[Sampled, ...]
+    sample: tuple[SampledEpisode, ...]
     notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -78,24 +76,36 @@ def audit_gate(
     columns: Mapping[str, str] | None = None,
     seed: int = 0,
 ) -> Audit:
-    """Draws up to `sample` episodes from each side at random. `out` names a CSV to write them to."""
+    """Check a gate in use: whether the data has drifted, what the gate separates, and what to review.
+
+    Args:
+        gate: A gate, or the file that holds one.
+        path: Episodes of tasks that the gate was not fitted on, in any form that `evaluate` reads.
+        out: A CSV file for the sample. It replaces nothing but an earlier sample that nobody has changed.
+        sample: How many episodes to draw at random from the passed ones, and from the withheld ones.
+        columns: The file's names for ours, such as `{"success": "won"}`.
+        seed: Seeds the bootstrap and the sample.
+    """
     if sample < 0:
         raise InputError(f"Can't sample {sample} episodes. Choose 0 or more.")
     if out is not None:
-        gate_file = () if isinstance(gate, Gate) else (Path(gate),)
-        refuse_to_overwrite(Path(out), episode_file(Path(path)), *gate_file)
+        check_output(out, "audit sample")
     gate = gate if isinstance(gate, Gate) else Gate.load(gate)
     replay, notes = checked_replay(gate, path, columns, seed)
     now = replay.headline(gate.threshold)
+    worst_risk = replay.risk_if_lost_failed(gate.threshold)
+    if len(replay.log.lost) or "risk_if_lost_failed" in gate.validation:
+        now["risk_if_lost_failed"] = worst_risk
+    fitted = {"risk_if_lost_failed": gate.validation.get("risk")} | gate.validation
     audit = Audit(
-        drift={name: _drift(gate.validation.get(name), estimate) for name, estimate in now.items()},
-        promise_broken=gate.guarantee is not None and now["risk"].above(gate.guarantee.max_risk),
+        drift={name: _drift(fitted.get(name), estimate) for name, estimate in now.items()},
+        promise_broken=gate.guarantee is not None and worst_risk.above(gate.guarantee.max_risk),
         separation=_separation(replay, replay.passed(gate.threshold)),
         sample=_sample(replay, gate, sample, columns),
         notes=notes,
     )
     if out is not None:
-        _write_review(Path(out), audit.sample)
+        _write_review(out, audit.sample)
     return audit
 
 
@@ -109,7 +119,7 @@ def _drift(fitted: Estimate | None, now: Estimate) -> Drift:
     return Drift(fitted, now, moved=upper.value - lower.value > margin + 1e-9)
 
 
-def _separation(replay: Replay, passed: Bools) -> Separation:
+def _separation(replay: GateReplay, passed: Bools) -> Separation:
     if replay.stopped_live.any():
         unknown = Estimate.of(UNKNOWN)
         text = "What the gate separates can't be told, as it stopped episodes. Run some tasks with no gate."
@@ -146,7 +156,7 @@ def _separation(replay: Replay, passed: Bools) -> Separation:
     return Separation(overall, within, int(split.sum()), foresight, finding, text)
 
 
-def _depth_matched(replay: Replay) -> Estimate:
+def _depth_matched(replay: GateReplay) -> Estimate:
     log, score = replay.log, replay.log.score(replay.score)
     rows = ~np.isnan(score) & (log.step < WINDOWS[replay.window])
     if not rows.any():
@@ -155,14 +165,16 @@ def _depth_matched(replay: Replay) -> Estimate:
     return Estimate.of(depth_matched_auroc(levels_of(score[rows]), steps))
 
 
-def _sample(replay: Replay, gate: Gate, size: int, columns: Mapping[str, str] | None) -> tuple[Sampled, ...]:
+def _sample(
+    replay: GateReplay, gate: Gate, size: int, columns: Mapping[str, str] | None
+) -> tuple[SampledEpisode, ...]:
     passed, actions_run = replay.passed(gate.threshold), replay.total(replay.ran(gate.threshold))
     random = np.random.default_rng(replay.seed)
     chosen = np.concatenate([random.permutation(np.flatnonzero(side))[:size] for side in (passed, ~passed)])
 
-    def sampled(episode: int, transcript: Transcript) -> Sampled:
-        turn = transcript.turns[-1 if passed[episode] else int(actions_run[episode])]
-        return Sampled(
+    def sampled(episode: int, transcript: Transcript) -> SampledEpisode:
+        turn = transcript.steps[-1 if passed[episode] else int(actions_run[episode])]
+        return SampledEpisode(
             "passed" if passed[episode] else "withheld",
             transcript.task_id,
             transcript.attempt,
@@ -177,13 +189,16 @@ def _sample(replay: Replay, gate: Gate, size: int, columns: Mapping[str, str] | 
     return tuple(map(sampled, chosen, transcripts(replay.log, chosen, columns)))
 
 
-def _write_review(path: Path, sample: tuple[Sampled, ...]) -> None:
+def _write_review(path: AnyPath, sample: tuple[SampledEpisode, ...]) -> None:
     def as_text(cell: object) -> object:
         """A spreadsheet runs text that starts like a formula."""
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if risky else cell
 
-    with atomically(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+    with (
+        writing_output(path, "audit sample") as draft,
+        draft.open("w", encoding="utf-8-sig", newline="") as file,
+    ):
         writer = csv.writer(file)
-        writer.writerow(field.name for field in fields(Sampled))
+        writer.writerow(field.name for field in fields(SampledEpisode))
         writer.writerows(map(as_text, astuple(each)) for each in sample)

@@ -1,18 +1,19 @@
 """Choosing a gate's threshold on validation episodes."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from ..common.errors import InputError, did_you_mean
-from ..episodes.log import STATED, Log
-from ..episodes.read import AnyPath, read_log
+from ..common.outputs import check_output
+from ..common.sources import AnyPath
+from ..episodes.logs.log import STATED, Log
+from ..episodes.provenance import mismatches
+from ..episodes.read import read_log
 from ..episodes.records import Provenance
-from ..episodes.source import refuse_to_overwrite
 from ..evaluation.windows import WINDOWS, Window
-from .gate import BOUND_TO, Costs, Gate, Guarantee, identity
-from .replay import Replay
+from .gate import Costs, Gate, Guarantee
+from .replay import GateReplay
 from .risk import lowest_certified
 
 
@@ -29,28 +30,46 @@ def fit_gate(
     window: Window = "all",
     columns: Mapping[str, str] | None = None,
 ) -> Gate:
-    """The laxest threshold certified for `max_risk`, the cheapest, or with both the cheapest certified."""
+    """Choose a threshold: the laxest that is certified for a risk, the cheapest, or the cheapest certified.
+
+    Args:
+        path: Validation episodes that were played with no gate, in any form that `evaluate` reads.
+        out: A JSON file to save the gate in. It replaces nothing but an earlier gate that nobody has changed.
+        max_risk: The share of passed episodes that may fail. Lost episodes count as passed and failed.
+        delta: The chance that the promise on risk is broken.
+        error_cost: The cost of an episode that is let through and fails.
+        handoff_cost: The cost of an episode that is withheld.
+        step_cost: The cost of each action run in a failed or withheld episode.
+        score: The estimator, or the table's column, to gate on.
+        window: Check "all" steps, the "early" three, or the "first".
+        columns: The file's names for ours, such as `{"success": "won"}`.
+    """
     guarantee = None if max_risk is None else Guarantee(max_risk, delta)
     costs = Costs.given(error_cost, handoff_cost, step_cost)
     if guarantee is None and costs is None:
         raise InputError("Say what the gate is for: give --max-risk, or --error-cost and --handoff-cost.")
     if window not in WINDOWS:
         raise InputError(f"There is no window {window!r}. {did_you_mean(window, WINDOWS)}")
-    log = read_scored(path, score, columns)
     if out is not None:
-        refuse_to_overwrite(Path(out), log.source.path)
+        check_output(out, "gate")
+    log = read_scored(path, score, columns)
     if log.withheld.any():
         raise InputError(
             f"A gate stopped some episodes in {log.source.path}, so their outcomes are unknown. "
             "Fit on episodes rolled out with no gate."
         )
     provenance = _one_agent(log)
-    replay = Replay(log, score, window)
+    replay = GateReplay(log, score, window)
     threshold = -np.inf
     if guarantee:
-        threshold = lowest_certified(replay.lowest, replay.success, replay.task, guarantee)
+        lowest, success = replay.with_lost(replay.lowest, np.inf), replay.with_lost(replay.success, False)
+        threshold = lowest_certified(lowest, success, replay.task_with_lost, guarantee)
     if costs and threshold is not None:
         threshold = _cheapest(replay, costs, at_least=threshold)
+    validation = replay.headline(threshold)
+    if len(log.lost):
+        validation["risk_if_lost_failed"] = replay.risk_if_lost_failed(threshold)
+    task_ids = dict.fromkeys([*log.task_ids, *log.lost["task_id"].drop_nulls().sort()])
     gate = Gate(
         threshold=threshold,
         score=score,
@@ -59,8 +78,10 @@ def fit_gate(
         guarantee=guarantee,
         costs=costs,
         provenance=provenance,
-        validation=replay.headline(threshold),
-        tasks=tuple(log.task_ids),
+        validation=validation,
+        tasks=tuple(task_ids),
+        lost=len(log.lost),
+        notes=log.notes,
     )
     if out is not None:
         gate.save(out)
@@ -69,11 +90,11 @@ def fit_gate(
 
 def read_scored(path: AnyPath, score: str, columns: Mapping[str, str] | None) -> Log:
     log = read_log(path, columns=columns, scores=() if score == STATED else (score,))
-    log.score(score)  # refuses a file without it
+    log.score(score)  # This refuses a file that lacks it.
     return log
 
 
-def _cheapest(replay: Replay, costs: Costs, at_least: float) -> float | None:
+def _cheapest(replay: GateReplay, costs: Costs, at_least: float) -> float | None:
     """The strictest of the cheapest thresholds, or None if withholding everything costs no more."""
     levels, level = np.unique(-replay.lowest_so_far, return_inverse=True)
     thresholds = -levels
@@ -85,11 +106,10 @@ def _cheapest(replay: Replay, costs: Costs, at_least: float) -> float | None:
 
 
 def _one_agent(log: Log) -> Provenance | None:
-    for name in BOUND_TO:
-        found = sorted({identity(each)[name] for each in log.provenances})
-        if len(found) > 1:
+    for other in log.provenances[1:]:
+        for mismatch in mismatches(log.provenances[0], other):
             raise InputError(
-                f"{log.source.path} has more than one {name}: {found[0]!r:.200} and {found[1]!r:.200}. "
-                "A threshold belongs to one, so split the file."
+                f"{log.source.path} has more than one {mismatch.part}: {mismatch.expected!r:.200} and "
+                f"{mismatch.found!r:.200}. A threshold belongs to one, so split the file."
             )
     return log.provenances[0] if log.provenances else None

@@ -1,20 +1,22 @@
 """A threshold on a score, with the record of what it was fitted for."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from math import inf
-from os import PathLike
 from pathlib import Path
 from typing import Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ..common.errors import InputError
-from ..common.stored import check_format, write_json
-from ..episodes.jsonl import describe, parse_json
-from ..episodes.provenance import BOUND_TO, identity
+from ..common.json_files import parse_json
+from ..common.outputs import writing_output
+from ..common.sources import AnyPath, read_text
+from ..common.stored import check_format
+from ..episodes.jsonl import describe
+from ..episodes.provenance import BOUND_TO, Mismatch, identity, mismatches
 from ..episodes.records import Event, Provenance
-from ..episodes.source import as_text, read_whole
 from ..evaluation.resampling import Estimate
 from ..evaluation.windows import WINDOWS, Window
 
@@ -36,9 +38,9 @@ class Guarantee:
 
 @dataclass(frozen=True)
 class Costs:
-    error: float  # of an episode that is let through and fails
-    handoff: float  # of an episode that is withheld
-    step: float = 0.0  # of each action run in an episode of either kind
+    error: float  # The cost of an episode that is let through and fails
+    handoff: float  # The cost of an episode that is withheld
+    step: float = 0.0  # The cost of each action run in an episode of either kind
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -58,15 +60,17 @@ class Costs:
 class Gate:
     """Call `passes` before each action, and stop or hand off the first time that it says no."""
 
-    threshold: float | None  # a score at or above it passes; None if nothing can
+    threshold: float | None  # A score at or above it passes. It is None if nothing can.
     score: str = "stated"
     predicts: Event = "episode"
     window: Window = "all"
     guarantee: Guarantee | None = None
     costs: Costs | None = None
     provenance: Provenance | None = None
-    validation: dict[str, Estimate] = field(default_factory=dict)  # how it did on its fitting tasks
-    tasks: tuple[str, ...] = field(default=(), repr=False)  # those tasks
+    validation: dict[str, Estimate] = field(default_factory=dict)  # How it did on its fitting tasks.
+    tasks: tuple[str, ...] = field(default=(), repr=False)  # The ids of those tasks.
+    lost: int = 0  # Fitting episodes with no outcome, which the guarantee counts as passed and failed.
+    notes: tuple[str, ...] = ()  # What the reader of the fitting file had to assume.
 
     def passes(self, value: float | None, step: int = 0) -> bool:
         """Whether the action at `step`, counted from 0, may run. Inside the window, None withholds."""
@@ -79,18 +83,22 @@ class Gate:
     def check(
         self, provenance: Provenance | None, score: str | None = None, predicts: Event | None = None
     ) -> list[str]:
-        """Refuse another agent, score or event. Returns what one side doesn't record, so is unchecked."""
-        fitted, used = identity(self.provenance), identity(provenance)
-        unchecked = [name for name in BOUND_TO if not (fitted[name] and used[name])]
-        fitted |= {"score": self.score, "predicted event": self.predicts}
-        used |= {"score": score or "", "predicted event": predicts or ""}
-        for name, expected in fitted.items():
-            if expected and used[name] and used[name] != expected:
+        """Refuse another agent, score or event.
+
+        Returns the parts of the provenance that one side doesn't record, and that can't be checked.
+        """
+        differing = mismatches(self.provenance, provenance)
+        if score and score != self.score:
+            differing.append(Mismatch("score", self.score, score))
+        if predicts and predicts != self.predicts:
+            differing.append(Mismatch("predicted event", self.predicts, predicts))
+        for mismatch in differing:
+            if mismatch.expected and mismatch.found:
                 raise InputError(
-                    f"The gate was fitted for the {name} {expected!r:.200}, and this is {used[name]!r:.200}. "
-                    "A threshold doesn't carry over: fit a new gate."
+                    f"The gate was fitted for {mismatch}. A threshold doesn't carry over: fit a new gate."
                 )
-        return unchecked
+        fitted, used = identity(self.provenance), identity(provenance)
+        return [part for part in BOUND_TO if not (fitted[part] and used[part])]
 
     def check_unseen(self, task_ids: Iterable[str]) -> None:
         """Refuse the tasks that the threshold was chosen on, where it looks better than it is."""
@@ -115,15 +123,21 @@ class Gate:
         )
 
     def to_json(self) -> dict:
-        return {"format": FORMAT, **_ADAPTER.dump_python(self, mode="json")}
+        content = _ADAPTER.dump_python(self, mode="json")
+        for key in ("lost", "notes"):
+            if not content[key]:
+                del content[key]
+        return {"format": FORMAT, **content}
 
-    def save(self, path: str | PathLike[str]) -> None:
-        write_json(Path(path), self.to_json())
+    def save(self, path: AnyPath) -> None:
+        """Write the gate as JSON. It replaces nothing but an earlier gate that nobody has changed."""
+        with writing_output(path, "gate") as draft:
+            draft.write_text(json.dumps(self.to_json(), indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
     @staticmethod
-    def load(path: str | PathLike[str]) -> "Gate":
+    def load(path: AnyPath) -> "Gate":
         path = Path(path)
-        content = parse_json(as_text(read_whole(path), path), path)
+        content = parse_json(read_text(path), path)
         try:
             if not isinstance(content, dict) or "threshold" not in content:
                 raise InputError("this is not a gate. Make one with `foresay gate fit`.")
@@ -137,5 +151,6 @@ class Gate:
         return gate
 
 
-# A misspelt key would otherwise drop a check in silence. `| None` because a bare dataclass takes no config.
+# A misspelt key would otherwise drop a check in silence.
+# Pydantic takes no config for a bare dataclass, so the type is joined with None.
 _ADAPTER = TypeAdapter(Gate | None, config=ConfigDict(allow_inf_nan=False, extra="forbid"))

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from ..episodes.log import Log
+from ..episodes.logs.log import Log
 from ..evaluation.resampling import Bools, Draws, Estimate, Floats, totals
 from ..evaluation.windows import WINDOWS, Window
 from .gate import Costs
@@ -15,8 +15,8 @@ UNKNOWN = "a live gate stopped some episodes, so how they would have gone is unk
 
 
 @dataclass(frozen=True)
-class Replay:
-    """Arrays have an entry an episode, unless they say otherwise."""
+class GateReplay:
+    """Each array has an entry for each episode with steps, unless it says otherwise."""
 
     log: Log
     score: str
@@ -55,9 +55,14 @@ class Replay:
 
     @cached_property
     def lowest_so_far(self) -> Floats:
-        """[steps]: a step's action runs if this reaches the threshold. No threshold lets -inf through."""
+        """For each step, the lowest score checked so far. Its action runs if that reaches the threshold.
+
+        A missing score is -inf, which no threshold lets through. So is that of a step which the file lacks.
+        """
         scores = np.nan_to_num(self.log.score(self.score), nan=-np.inf)
         scores[self.log.step >= WINDOWS[self.window]] = np.inf
+        follows_a_gap = self.log.step != self.log.expected_step
+        scores[follows_a_gap & (self.log.expected_step < WINDOWS[self.window])] = -np.inf
         scores[self.ends[self.stopped_live]] = -np.inf
         steps = pl.DataFrame({"score": scores, "episode": self.log.episode})
         return steps.select(pl.col("score").cum_min().over("episode")).to_series().to_numpy()
@@ -67,28 +72,56 @@ class Replay:
         return self.lowest_so_far[self.ends]
 
     def ran(self, threshold: float | None) -> Bools:
-        """[steps]"""
+        """For each step, whether its action would have run."""
         return np.zeros(len(self.log.rows), bool) if threshold is None else self.lowest_so_far >= threshold
 
     def passed(self, threshold: float | None) -> Bools:
         return self.ran(threshold)[self.ends]
 
     def total(self, values: Floats | Bools) -> Floats:
-        """From [steps] to [episodes]."""
+        """Sum a value of each step over each episode."""
         return totals(self.log.episode, values)
 
     def charges(self, costs: Costs) -> Floats:
-        """[steps]: an episode costs a handoff, plus the charge for each of its actions that runs."""
+        """A charge for each step. An episode costs a handoff, plus the charge for each of its actions that runs."""
         charges = np.full(len(self.log.rows), float(costs.step))
         # Running the last action spares the handoff. A success wasted no step, and a failure is an error.
         charges[self.ends] += np.where(self.success, -costs.step * self.lengths, costs.error) - costs.handoff
         return charges
 
+    @cached_property
+    def task_with_lost(self) -> np.ndarray:
+        """The task of each episode with steps, and then of each lost one. A lost one with no id is its own task."""
+        numbers = (
+            {task_id: number for number, task_id in enumerate(self.log.task_ids)}
+            if len(self.log.lost)
+            else {}
+        )
+        lost = [
+            numbers.setdefault(index if task_id is None else task_id, len(numbers))
+            for index, task_id in enumerate(self.log.lost["task_id"].sort())
+        ]
+        return np.append(self.task, np.array(lost, dtype=np.intp))
+
+    def with_lost(self, values: np.ndarray, for_lost: float) -> np.ndarray:
+        """`values`, and then one value for each lost episode, in the order of `task_with_lost`."""
+        return np.append(values, np.full(len(self.log.lost), for_lost, dtype=values.dtype))
+
+    def risk_if_lost_failed(self, threshold: float | None) -> Estimate:
+        """The risk if every lost episode had been let through and had failed, as the guarantee assumes."""
+        passed = self.with_lost(self.passed(threshold), threshold is not None)
+        if not passed.any():
+            return Estimate.of("nothing passed")
+        tasks = Draws.of_tasks(int(self.task_with_lost.max()) + 1, self.resamples, self.seed)
+        return Estimate.of_share(
+            tasks[self.task_with_lost[passed]], self.with_lost(~self.success, True)[passed]
+        )
+
     def headline(self, threshold: float | None) -> dict[str, Estimate]:
         """The figures that a gate keeps from its fitting, and that an audit compares with."""
         passed = self.passed(threshold)
         opening = self.log.score(self.score)[self.log.starts]
-        readable = ~np.isnan(opening)
+        readable = ~np.isnan(opening) & (self.log.step[self.log.starts] == 0)
         risk = Estimate.of_share(self.draws[passed], ~self.success[passed])
         return {
             "coverage": Estimate.of_share(self.draws, passed),

@@ -15,7 +15,8 @@ MAX_STAKE = 0.75  # the share of its wealth that the bettor may lose on one task
 def lowest_certified(lowest: Floats, success: Bools, task: Ints, guarantee: Guarantee) -> float | None:
     """Test thresholds from strict to lax, and stop at the first that fails, so no correction is needed.
 
-    Each array has an entry an episode; `lowest` is its lowest score in the window.
+    Each array has an entry for each episode, and `lowest` is its lowest score in the window. An episode whose
+    outcome is unknown is given as a failure with a `lowest` of infinity, which every threshold lets through.
     """
     attempts = np.bincount(task)
     # The bettor meets tasks one by one, and sorted ids may well run from easy to hard.
@@ -37,13 +38,18 @@ def fewest_tasks(guarantee: Guarantee) -> int:
 
 
 def _sequence(lowest: Floats, share: Floats, guarantee: Guarantee) -> Floats:
-    """Placed by the scores alone. It starts where enough tasks pass for the first test to stand a chance."""
+    """The thresholds to test, placed without looking at any outcome.
+
+    They start where enough tasks pass for the first test to stand a chance. With lost episodes, that is where
+    those use up less than half of the risk that is allowed.
+    """
     readable = np.isfinite(lowest)
     if not readable.any():
         return np.empty(0)
     order = np.argsort(-lowest[readable])
     passing = share[readable][order].cumsum()
-    start = min(max(START_COVERAGE * share.sum(), 3 * fewest_tasks(guarantee)), passing[-1])
+    start = max(START_COVERAGE * share.sum(), 3 * fewest_tasks(guarantee))
+    start = min(start + 2 * share[lowest == np.inf].sum() / guarantee.max_risk, passing[-1])
     places = np.searchsorted(passing, np.linspace(start, passing[-1], MAX_THRESHOLDS))
     return np.unique(lowest[readable][order][places])[::-1]
 

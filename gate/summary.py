@@ -12,6 +12,7 @@ from .risk import fewest_tasks
 LABELS = {
     "coverage": "Coverage",
     "risk": "Risk",
+    "risk_if_lost_failed": "  if the lost ones failed",
     "first_score": "Mean score at step 0",
     "first_unreadable": "Unreadable at step 0",
 }
@@ -27,17 +28,26 @@ MAX_STEPS_SHOWN = 8
 
 def print_fitted(gate: Gate, console: Console | None = None) -> None:
     console = console or Console()
+    notes = list(gate.notes)
     if gate.threshold is None:
         console.print(plain("Nothing can pass. ", "bold") + plain(_why_nothing_passes(gate)))
-        return
-    rule = f" on {gate.score!r}, checked at {WINDOW_LABELS[gate.window]}."
-    console.print(plain(f"Threshold {gate.threshold:g}", "bold") + plain(rule))
-    console.print(plain(gate.promise()))
-    rows = [[LABELS[name], f"{gate.validation[name]}"] for name in ("coverage", "risk")]
-    print_table(console, [f"On the {len(gate.tasks):,} fitting tasks", "[95% interval]"], rows)
-    notes = ["These figures flatter. Judge the gate on other tasks, with `foresay gate apply`."]
-    if gate.provenance is None:
-        notes.append("The file records no model or prompt, so the gate can't refuse another.")
+    else:
+        rule = f" on {gate.score!r}, checked at {WINDOW_LABELS[gate.window]}."
+        console.print(plain(f"Threshold {gate.threshold:g}", "bold") + plain(rule))
+        console.print(plain(gate.promise()))
+        shown = [name for name in ("coverage", "risk", "risk_if_lost_failed") if name in gate.validation]
+        rows = [[LABELS[name], f"{gate.validation[name]}"] for name in shown]
+        print_table(console, [f"On the {len(gate.tasks):,} fitting tasks", "[95% interval]"], rows)
+        notes.append("These figures flatter. Judge the gate on other tasks, with `foresay gate apply`.")
+        if gate.provenance is None:
+            notes.append("The file records no model or prompt, so the gate can't refuse another.")
+    if gate.lost:
+        effect = (
+            "The guarantee counts them as passed and failed" if gate.guarantee else "The costs leave them out"
+        )
+        console.print(
+            plain(f"{gate.lost:,} of the episodes were lost. {effect}. Play them again if you can.")
+        )
     print_notes(console, notes)
 
 
@@ -53,6 +63,10 @@ def print_applied(applied: Applied, console: Console | None = None) -> None:
         ["Handoffs", f"{applied.handoffs:,}", ", ".join(at_steps)],
         ["Steps saved", f"{applied.steps_saved:,}", f"of {applied.steps:,}"],
     ]
+    if applied.lost:
+        rows.insert(
+            2, [LABELS["risk_if_lost_failed"], f"{applied.risk_if_lost_failed}", f"{applied.lost:,} lost"]
+        )
     notes = applied.notes
     if applied.cost["gate"].value is None:
         notes = (*notes, "Give --error-cost and --handoff-cost to compare with always and never acting.")
@@ -66,7 +80,7 @@ def print_applied(applied: Applied, console: Console | None = None) -> None:
 def print_audit(audit: Audit, console: Console | None = None) -> None:
     console = console or Console()
     drift = [
-        [LABELS[name], f"{each.fitted}", f"{each.now}", plain("moved" * each.moved, "bold")]
+        [LABELS[name], f"{each.fitted}", f"{each.now}", plain("moved" if each.moved else "", "bold")]
         for name, each in audit.drift.items()
     ]
     print_table(console, ["Drift", "when fitted", "now", ""], drift)

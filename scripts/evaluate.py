@@ -12,9 +12,13 @@ from ..common.errors import InputError
 AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")]
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="OURS=YOURS", help="Your name for a column, as in success=correct."),
+    typer.Option(
+        "--column",
+        metavar="OURS=YOURS",
+        help="Your name for a column, as in success=won. Write none if there is no such column.",
+    ),
 ]
-Seed = Annotated[int, typer.Option(help="Seeds the resampling.")]
+Seed = Annotated[int, typer.Option(help="Seeds the bootstrap.")]
 
 
 def evaluate(
@@ -28,7 +32,9 @@ def evaluate(
     score: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A table's column to judge as another score.")
     ] = None,
-    resamples: Annotated[int, typer.Option(help="Resamples of the tasks behind each interval.")] = 1000,
+    resamples: Annotated[
+        int, typer.Option(help="Bootstrap resamples of the tasks behind each interval.")
+    ] = 1000,
     seed: Seed = 0,
 ) -> None:
     """Measure how far a confidence can be trusted, and what it knows."""

@@ -16,9 +16,13 @@ gate = typer.Typer(
 
 GateFile = Annotated[Path, typer.Argument(metavar="GATE.json", help="From `foresay gate fit`.")]
 Episodes = Annotated[Path, typer.Argument(metavar="FILE", help="Anything that `foresay evaluate` reads.")]
-ErrorCost = Annotated[float | None, typer.Option(help="Of an episode that is let through and fails.")]
-HandoffCost = Annotated[float | None, typer.Option(help="Of an episode that is withheld.")]
-StepCost = Annotated[float | None, typer.Option(help="Of each action run in a failed or withheld episode.")]
+ErrorCost = Annotated[
+    float | None, typer.Option(help="The cost of an episode that is let through and fails.")
+]
+HandoffCost = Annotated[float | None, typer.Option(help="The cost of an episode that is withheld.")]
+StepCost = Annotated[
+    float | None, typer.Option(help="The cost of each action run in a failed or withheld episode.")
+]
 
 
 @gate.command()

@@ -15,7 +15,7 @@ _ROWS = (
 
 
 def print_before_and_after(result: Evaluation, console: Console | None = None) -> None:
-    """`result` is of the test episodes from before reinforcement learning, if any were played, and from after."""
+    """Print an evaluation of the test episodes from before training, if any were played, and from after it."""
     console = console or Console()
     runs = list(result.runs.values())
     stated = [result.estimators[run.estimators[0]] if run.estimators else None for run in runs]
@@ -25,6 +25,16 @@ def print_before_and_after(result: Evaluation, console: Console | None = None) -
     ]
     rows.insert(1, ["  from depth alone", *(f"{run.baselines['depth']['all']['brier']}" for run in runs)])
     rows.insert(0, ["Success", *(f"{run.success_rate}" for run in runs)])
+    mishaps = {
+        "Crashed episodes (failures)": [(run.crashed, run.episodes) for run in runs],
+        "Lost episodes (left out)": [(run.lost, run.episodes + run.lost) for run in runs],
+        "Prompts cut": [(run.prompts_cut, run.steps) for run in runs],
+        "Replies cut": [(run.replies_cut, run.steps) for run in runs],
+    }
+    for label, counts in mishaps.items():
+        if any(count for count, _ in counts):
+            rows.append([label, *(f"{count:,} of {total:,}" for count, total in counts)])
     console.print(f"\n{runs[-1].tasks:,} unseen tasks, {runs[-1].episodes:,} episodes", highlight=False)
     print_table(console, ["[95% interval]", *["before", "after"][-len(runs) :]], rows)
-    print_notes(console, [*(result.verdicts[name].text for name in runs[-1].estimators), *result.notes])
+    verdicts = [result.verdicts[name] for name in runs[-1].estimators]
+    print_notes(console, [*(f"{each.text} {each.advice}".strip() for each in verdicts), *result.notes])

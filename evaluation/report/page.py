@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from ...common.atomic import atomically
-from ...episodes.jsonl import read_records
+from ...common.json_files import read_records
+from ...common.outputs import writing_output
 from ...episodes.read import RUN_EPISODES
 from ..protocol import Estimates
 from ..resampling import ratio, totals
@@ -22,6 +22,7 @@ from .summary import all_notes, describe_run
 from .transcripts import Transcript, transcripts
 
 EPISODES_SHOWN = 8  # of each outcome
+MAX_SCORES_PLOTTED = 30  # Each takes about a second.
 MAX_TURNS_SHOWN = 60
 MAX_CHARACTERS_SHOWN = 1500
 CURVES = {
@@ -32,7 +33,7 @@ CURVES = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class ShownEpisode:
     transcript: Transcript
     mean_score: float | None
 
@@ -48,18 +49,21 @@ def write_report(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string((files(__package__ or "") / "page.html").read_text(encoding="utf-8"))
+    scores = [
+        (run, score, name)
+        for run in runs
+        for score, name in zip(run.log.kinds, result.runs[run.label].estimators, strict=True)
+    ]
     page = template.render(
         result=result,
         notes=list(all_notes(result)),
         describe_run=describe_run,
         reasons=_reasons,
         plots={
-            name: list(_plots(run, score, result, name))
-            for run in runs
-            for score, name in zip(run.log.kinds, result.runs[run.label].estimators, strict=True)
+            name: list(_plots(run, score, result, name)) for run, score, name in scores[:MAX_SCORES_PLOTTED]
         },
         curves={run.label: list(_training_curves(run.log.source.path)) for run in runs},
-        readings={run.label: _readings(run, columns) for run in runs},
+        episodes_to_read={run.label: _episodes_to_read(run, columns) for run in runs},
         sections=[(section, list(map(plots.auroc_curves, section.curves))) for section in sections],
         metric_labels=METRIC_LABELS,
         baseline_labels=BASELINE_LABELS,
@@ -68,7 +72,7 @@ def write_report(
         max_turns=MAX_TURNS_SHOWN,
         max_characters=MAX_CHARACTERS_SHOWN,
     )
-    with atomically(path) as draft:
+    with writing_output(path, "report") as draft:
         draft.write_text(page, encoding="utf-8")
 
 
@@ -83,8 +87,9 @@ def _plots(run: Run, score: str, result: Evaluation, name: str) -> Iterator[plot
     if not scored.any():
         return
     values, steps, windows = values[scored], run.steps[scored], result.estimators[name]
+    baselines = result.runs[run.label].own_baselines.get(name, result.runs[run.label].baselines)
     if len(run.log.rows) > len(run.log.task_ids) and windows["all"]["auroc"].value is not None:
-        yield plots.ladder(windows, result.runs[run.label].baselines)
+        yield plots.ladder(windows, baselines)
     if windows["all"]["ece"].value is not None:
         yield plots.reliability(values, steps)
     yield plots.risk_coverage(values, steps)
@@ -93,7 +98,7 @@ def _plots(run: Run, score: str, result: Evaluation, name: str) -> Iterator[plot
 
 
 def _training_curves(episodes: Path) -> Iterator[plots.Plot]:
-    """Of the run folder, if any, whose test episodes these are."""
+    """The training curves, if these are the test episodes of a run's folder."""
     folder = episodes.absolute().parent.parent
     if folder / RUN_EPISODES != episodes.absolute() or not (folder / "metrics.jsonl").is_file():
         return
@@ -111,7 +116,7 @@ def _training_curves(episodes: Path) -> Iterator[plots.Plot]:
             yield plots.training_curve(title, column("iteration"), series)
 
 
-def _readings(run: Run, columns: Mapping[str, str] | None) -> list[Reading]:
+def _episodes_to_read(run: Run, columns: Mapping[str, str] | None) -> list[ShownEpisode]:
     """The failures with the highest mean of the first score, then the successes with the lowest."""
     log = run.log
     score = log.score(next(iter(log.kinds))) if log.kinds else np.full(len(log.rows), np.nan)
@@ -120,6 +125,6 @@ def _readings(run: Run, columns: Mapping[str, str] | None) -> list[Reading]:
     order = np.argsort(np.where(success, means, -means), kind="stable")
     chosen = np.concatenate([order[success[order] == outcome][:EPISODES_SHOWN] for outcome in (False, True)])
     return [
-        Reading(transcript, None if np.isnan(mean) else float(mean))
+        ShownEpisode(transcript, None if np.isnan(mean) else float(mean))
         for transcript, mean in zip(transcripts(log, chosen, columns), means[chosen], strict=True)
     ]

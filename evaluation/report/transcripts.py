@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...episodes.log import Log, score_column
+from ...episodes.logs.log import Log, score_column
 from ...episodes.read import read_texts
 
 
 @dataclass(frozen=True)
-class Turn:
+class TranscriptStep:
     step: int
     observation: str
     action: str
@@ -23,7 +23,8 @@ class Transcript:
     attempt: str
     line: int
     success: bool
-    turns: tuple[Turn, ...]
+    crashed: bool
+    steps: tuple[TranscriptStep, ...]
 
 
 def transcripts(log: Log, episodes: Iterable[int], columns: Mapping[str, str] | None) -> list[Transcript]:
@@ -34,11 +35,13 @@ def transcripts(log: Log, episodes: Iterable[int], columns: Mapping[str, str] | 
     def transcript(rows: list[dict]) -> Transcript:
         # A table has a line a step, and an episode file a line an episode.
         said = [pair for line in dict.fromkeys(row["line"] for row in rows) for pair in texts[line]]
-        turns = tuple(
-            Turn(row["step"], *pair, {name: row[score_column(name)] for name in log.kinds})
+        steps = tuple(
+            TranscriptStep(row["step"], *pair, {name: row[score_column(name)] for name in log.kinds})
             for row, pair in zip(rows, said, strict=True)
         )
         first = rows[0]
-        return Transcript(first["task_id"], first["attempt"], first["line"], first["success"], turns)
+        return Transcript(
+            first["task_id"], first["attempt"], first["line"], first["success"], first["crashed"], steps
+        )
 
     return list(map(transcript, chosen))

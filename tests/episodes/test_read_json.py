@@ -72,7 +72,7 @@ def test_a_score_that_some_steps_lack_stays_on_its_own_steps(save):
         (MINIMAL | {"format": 2}, "episode format 2, and this foresay reads up to 1"),
         (json.dumps(MINIMAL)[:-9], "cut off"),
         ("{'task_id': 1}", "not valid JSON"),
-        ("[" * 10_000, "not valid JSON"),
+        ("[" * 10_000, "nests more than 200 deep"),
         ([1], "expected an object"),
         ({"task_id": 1, "attempt": 0, "steps": []}, "`success` is missing"),
         (MINIMAL | {"success": 0.5}, "`success` is 0.5"),

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 from xopen import xopen
 
+from foresay.common import sources
 from foresay.common.errors import InputError
-from foresay.episodes import source
 from foresay.episodes.read import read_log
 
 HEADER = "task_id,attempt,step,confidence,success\n"
@@ -161,9 +161,9 @@ def test_a_cut_off_archive_is_refused(tmp_path, name):
 
 
 def test_input_past_a_limit_is_refused_however_small_it_packs(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_WHOLE_BYTES", 1 << 20)
-    monkeypatch.setattr(source, "MAX_LINE_BYTES", 1 << 20)
-    for name in ("steps.csv", "steps.csv.gz", "steps.jsonl.gz"):
+    monkeypatch.setattr(sources, "MAX_WHOLE_BYTES", 1 << 20)
+    monkeypatch.setattr(sources, "MAX_LINE_BYTES", 1 << 20)
+    for name in ("steps.csv", "steps.csv.gz", "steps.jsonl.gz", "steps.json", "steps.json.gz"):
         with pytest.raises(InputError, match="1 MiB"):
             read(b"0" * (2 << 20), name)
 

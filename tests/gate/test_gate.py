@@ -216,7 +216,7 @@ def test_no_input_is_overwritten(save):
         lambda: foresay.audit_gate(Gate(0.5), path, path),
         lambda: foresay.evaluate(path, report=path),
     ):
-        with pytest.raises(InputError, match="also an input"):
+        with pytest.raises(InputError, match="already exists"):
             write()
 
 
