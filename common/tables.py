@@ -59,9 +59,13 @@ def _rows(source: Source, title_lines: int, separator: str) -> NumberedRows:
             header,
             ["\ufeff" + header[0], *header[1:]],
         )  # Files that were joined may have a BOM at each seam.
+        may_be_skipped = {"", *(names[0].strip() for names in repeats)}
         last_short_row = (0, 0)  # The line that it starts on, and the line after it.
         for cells in reader:
             start, line = line, first + reader.line_num
+            if len(cells) == width and cells[0].strip() not in may_be_skipped:
+                yield start, cells  # Nearly every row is like this one, and needs none of the checks below.
+                continue
             if not any(map(str.strip, cells)) or cells in repeats:
                 continue
             if len(cells) < width:

@@ -39,7 +39,7 @@ class StepTable:
             lines, cells = [], []
             for line, row in islice(rows, _BATCH_ROWS):
                 lines.append(line)
-                cells += map(row.__getitem__, places)
+                cells += row if len(places) == len(header) else [row[place] for place in places]
             columns = {str(place): cells[offset :: len(places)] for offset, place in enumerate(places)}
             batches.append(_frame(lines, columns))
             check_row_count(count := count + len(lines), Source(path))

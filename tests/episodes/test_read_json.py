@@ -145,3 +145,17 @@ def test_a_mangled_record_is_read_or_refused_and_never_crashes(save, record, cha
         assert "episodes.jsonl" in str(error)
     else:
         assert len(log.starts) == 1
+
+
+def test_a_crash_keeps_its_steps_and_the_optional_keys_are_written_only_when_set(tmp_path, save):
+    plain = Episode("a", 0, True, (Step("", "go", 0.5),))
+    step = Step("", "go", 0.5, reward=0.0, prompt_cut=True, reply_cut=True)
+    crashed = Episode("a", 1, False, (step,), error="KeyError: 'go'")
+    for name in ("out.jsonl", "out.jsonl.gz"):
+        write_episodes(str(tmp_path / name), [plain, crashed])
+        assert list(read_episodes(str(tmp_path / name))) == [plain, crashed]
+    first_line = (tmp_path / "out.jsonl").read_text().splitlines()[0]
+    assert not any(key in first_line for key in ("error", "reward", "_cut"))
+    [no_outcome] = read_episodes(save({"task_id": "a", "attempt": 0, "error": "boom", "steps": [STEP]}))
+    assert no_outcome == Episode("a", 0, False, (Step(**STEP),), error="boom")
+    assert next(read_episodes(save(MINIMAL | {"error": None}))).error == ""

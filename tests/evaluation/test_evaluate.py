@@ -8,8 +8,11 @@ import polars as pl
 import pytest
 
 import foresay
+from foresay import Episode, Step
 from foresay.common.errors import InputError
+from foresay.episodes.records import LostEpisode
 from foresay.evaluation import metrics
+from foresay.evaluation.report.before_after import print_before_and_after
 from tests.evaluation.simulate import simulate
 
 EPISODES = Path(__file__).parents[1] / "samples/episodes-v1.jsonl"
@@ -165,3 +168,103 @@ def test_evaluating_loads_none_of_the_slow_libraries():
     ).stdout.split()
     assert "polars" in loaded
     assert not {"torch", "sklearn", "scipy", "matplotlib"} & set(loaded)
+
+
+def hidden_on_failures(steps):
+    return steps.with_columns(
+        pl.when((pl.col("success") == 1) | (pl.col("task_id") % 5 == 0)).then("confidence")
+    )
+
+
+@pytest.mark.parametrize("in_one_file", [True, False])
+def test_equal_scores_with_different_gaps_do_not_differ(save, in_one_file):
+    steps = simulate(60)
+    paths = [save(hidden_on_failures(steps), "gappy.csv"), save(steps, "whole.csv")]
+    if in_one_file:
+        paths = [save(hidden_on_failures(steps).with_columns(score_copy=steps["confidence"]))]
+    [gap] = foresay.evaluate(*paths, resamples=100).differences
+    brier = gap.windows["all"]["brier"]
+    assert (brier.value, brier.low, brier.high) == (0, 0, 0)
+    assert gap.windows["all"]["unreadable"].below(0)
+    assert "steps that have both scores" in gap.note
+
+
+def test_each_score_has_baselines_on_its_own_steps(save):
+    steps = simulate(60)
+    gappy = hidden_on_failures(steps)
+    run = foresay.evaluate(save(gappy.with_columns(score_copy=steps["confidence"])), resamples=10).runs[
+        "steps"
+    ]
+    for baselines, rows in ((run.baselines, gappy.drop_nulls()), (run.own_baselines["copy"], steps)):
+        rate = rows["success"].mean()
+        assert baselines["constant"]["all"]["brier"].value == pytest.approx(rate * (1 - rate))
+
+
+@pytest.mark.parametrize(
+    ("shared", "words"),
+    [(2, "share 2 of 60 tasks, which is too few"), (40, "the 40 of 60 tasks that they share")],
+)
+def test_the_summary_says_how_few_tasks_two_runs_share(save, cli, shared, words):
+    later = simulate(60, noise=0.2).with_columns(pl.col("task_id") + 60 - shared)
+    summary = " ".join(cli("evaluate", save(simulate(60), "a.csv"), save(later, "b.csv")).split())
+    assert words in summary
+    assert ("b less a" in summary) == (shared == 40)
+
+
+def test_many_ragged_groups_are_each_compared_with_the_first(save):
+    steps = simulate(12, 11).filter(pl.col("step") == 0, pl.col("task_id") != pl.col("attempt"))
+    result = foresay.evaluate(save(steps), by="attempt", resamples=10)
+    assert [each.reference for each in result.differences] == [next(iter(result.runs))] * 10
+    assert "too many pairs" in result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("flipped", "agent", "words"),
+    [
+        (pl.lit(True), {}, "It ranks backwards"),
+        (pl.col("step") == 0, {}, "At step 0 it ranks tasks backwards"),
+        (pl.col("step") < 3, {"task_skill": 0, "foresight": 0.1}, "attempts at a task backwards"),
+    ],
+)
+def test_the_verdict_says_when_a_ranking_is_backwards(save, flipped, agent, words):
+    steps = simulate(100, **agent)
+    assert not foresay.evaluate(save(steps), resamples=200).verdicts["stated"].backwards
+    confidence = pl.when(flipped).then(1 - pl.col("confidence")).otherwise("confidence")
+    verdict = foresay.evaluate(save(steps.with_columns(confidence=confidence)), resamples=200).verdicts[
+        "stated"
+    ]
+    assert verdict.backwards and words in verdict.text
+
+
+def test_the_verdict_gives_a_small_effect_its_size(save):
+    result = foresay.evaluate(save(simulate(600, task_skill=0.08, drift=0)), resamples=200)
+    auroc = result.estimators["stated"]["first"]["auroc_between_task"].value
+    assert 0.55 < auroc < 0.7
+    assert f"a weak sense of which tasks are hard ({auroc:.2f} at step 0)" in result.verdicts["stated"].text
+
+
+def test_crashes_cuts_and_losses_are_counted_and_shown_everywhere(tmp_path, cli, capsys):
+    cut = Step("", "go", 0.9, prompt_cut=True, reply_cut=True), Step("", "go", 0.9, prompt_cut=True)
+    episodes = [
+        Episode("a", 0, True, (Step("", "go", 0.9),)),
+        Episode("a", 1, False, cut, error="KeyError: 'go'"),
+        *(LostEpisode("b", attempt, "no reset") for attempt in range(2)),
+    ]
+    foresay.write_episodes(path := tmp_path / "run.jsonl", episodes)
+    result = foresay.evaluate(path, report=tmp_path / "report.html", resamples=10)
+    run = result.to_json()["runs"]["run"]
+    assert [run[key] for key in ("episodes", "crashed", "prompts_cut", "replies_cut", "lost")] == [
+        2,
+        1,
+        2,
+        1,
+        2,
+    ]
+    assert (run["success_rate"]["value"], run["success_if_lost_failed"]) == (0.5, 0.25)
+    for shown in (" ".join(cli("evaluate", path).split()), (tmp_path / "report.html").read_text()):
+        for words in ("1 crashed", "prompt cut at 2", "reply cut at 1", "0.25 if they failed", "KeyError"):
+            assert words in shown
+    print_before_and_after(result)
+    table = " ".join(capsys.readouterr().out.split())
+    for words in ("(failures) 1 of 2", "(left out) 2 of 4", "Prompts cut 2 of 3", "Replies cut 1 of 3"):
+        assert words in table

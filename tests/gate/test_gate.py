@@ -12,7 +12,7 @@ import foresay
 from foresay import Gate
 from foresay.common.errors import InputError
 from foresay.episodes.jsonl import read_episodes, write_episodes
-from foresay.episodes.records import Episode, Provenance, ScoreKind
+from foresay.episodes.records import Episode, LostEpisode, Provenance, ScoreKind, Step
 from tests.evaluation.simulate import simulate
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -218,6 +218,85 @@ def test_no_input_is_overwritten(save):
     ):
         with pytest.raises(InputError, match="already exists"):
             write()
+
+
+def test_each_output_can_be_written_again_and_replaces_no_other(save, tmp_path):
+    path = save(simulate(5).filter(step=0))
+    writers = {
+        "gate": lambda out: foresay.fit_gate(path, out, max_risk=0.2),
+        "sample": lambda out: foresay.audit_gate(Gate(0.5), path, out),
+        "report": lambda out: foresay.evaluate(path, report=out, resamples=0),
+    }
+    for name, write in writers.items():
+        write(tmp_path / name)
+        write(tmp_path / name)
+    for name, other in zip(writers, ("sample", "report", "gate"), strict=True):
+        with pytest.raises(InputError, match="already exists"):
+            writers[name](tmp_path / other)
+
+
+def save_with_losses(path, steps, lose):
+    episodes = []
+    for (task, attempt), rows in steps.group_by("task_id", "attempt", maintain_order=True):
+        played = tuple(Step("", "", confidence) for confidence in rows["confidence"])
+        episode = Episode(str(task), attempt, bool(rows["success"][0]), played)
+        episodes.append(LostEpisode(str(task), attempt, "died") if lose(episode) else episode)
+    write_episodes(path, episodes)
+    return sum(isinstance(episode, LostEpisode) for episode in episodes)
+
+
+def test_lost_failures_cannot_earn_a_guarantee(tmp_path, cli):
+    path, out = tmp_path / "lost.jsonl", tmp_path / "gate.json"
+    lost = save_with_losses(path, simulate(100, task_skill=0, drift=0), lambda episode: not episode.success)
+    printed = cli("gate", "fit", path, "--out", out, "--max-risk", 0.3)
+    assert "Nothing can pass" in printed and f"{lost} of the episodes were lost" in printed
+    assert (Gate.load(out).lost, len(Gate.load(out).tasks)) == (lost, 100)
+
+    applied = foresay.apply_gate(Gate(0.0), path)
+    assert (applied.risk.value, applied.risk_if_lost_failed.value) == (0, pytest.approx(lost / 400))
+    assert foresay.audit_gate(replace(Gate.load(out), threshold=0.0, tasks=()), path).promise_broken
+
+
+def test_a_few_losses_make_a_gate_stricter_and_no_more(tmp_path, save):
+    steps, path = simulate(600), tmp_path / "lost.jsonl"
+    save_with_losses(path, steps, lambda episode: episode.attempt == 0 and int(episode.task_id) % 20 == 0)
+    gate = foresay.fit_gate(path, max_risk=0.2)
+    assert gate.threshold > foresay.fit_gate(save(steps), max_risk=0.2).threshold
+    assert gate.validation["risk"].value < gate.validation["risk_if_lost_failed"].value < 0.2
+
+
+def test_fit_shows_what_the_reader_assumed(save, cli, tmp_path):
+    path = save(simulate(12).rename({"task_id": "problem"}))
+    printed = cli("gate", "fit", path, "--out", tmp_path / "gate.json", "--max-risk", 0.2)
+    assert "these 12 tasks" in printed and "'problem' is read as task_id" in printed
+
+
+@pytest.mark.parametrize("name", ["steps.csv", "steps.parquet", "steps.jsonl"])
+def test_a_table_says_what_a_live_gate_withheld(tmp_path, name):
+    stopped = pl.col("attempt") == 0
+    steps = simulate(10).with_columns(
+        withheld=stopped & (pl.col("step") == 1),
+        success=pl.when(~stopped | (pl.col("step") != 1)).then(~stopped),
+    )
+    writers = {
+        "steps.csv": steps.write_csv,
+        "steps.parquet": steps.write_parquet,
+        "steps.jsonl": steps.write_ndjson,
+    }
+    writers[name](path := tmp_path / name)
+    applied = foresay.apply_gate(Gate(0.0), path)
+    assert (applied.handoffs, applied.failures_let_through) == (10, 0)
+    with pytest.raises(InputError, match="with no gate"):
+        foresay.fit_gate(path, max_risk=0.2)
+
+
+@pytest.mark.parametrize(
+    ("window", "steps", "handoffs"),
+    [("first", [2, 3], {"0": 1}), ("all", [0, 1, 4], {"2": 1}), ("early", [0, 1, 2, 5], {})],
+)
+def test_a_step_that_the_file_lacks_withholds_inside_the_window(save, window, steps, handoffs):
+    path = save(pl.DataFrame({"task_id": "a", "step": steps, "confidence": 0.9, "success": 1}))
+    assert foresay.apply_gate(Gate(0.5, window=window), path).handoffs_by_step == handoffs
 
 
 @pytest.mark.parametrize(
