@@ -25,12 +25,12 @@ SPLITS = ("train", "valid_seen", "valid_unseen", "valid_train")
 MIB = 2**20
 app = typer.Typer(help=__doc__, add_completion=False, rich_markup_mode=None)
 
-Transcript = list[tuple[str, list[str], bool]]
+Trajectory = list[tuple[str, list[str], bool]]
 
 
 def play_stock(
     stock: AlfredDemangler, path: Path, steps: int, draws: random.Random
-) -> tuple[list[str], Transcript]:
+) -> tuple[list[str], Trajectory]:
     """Random admissible commands. Returns them with what the game said."""
     stock.load(str(path))
     states, actions = [stock.reset()], []
@@ -40,9 +40,9 @@ def play_stock(
     return actions, [(state.feedback, state["admissible_commands"], state["won"]) for state in states]
 
 
-def play_ours(envs: list[ALFWorldEnv], scripts: dict[str, list[str]]) -> dict[str, Transcript]:
+def play_ours(envs: list[ALFWorldEnv], scripts: dict[str, list[str]]) -> dict[str, Trajectory]:
     """As many episodes at once as there are environments, their steps taken in turn."""
-    transcripts: dict[str, Transcript] = {task: [] for task in scripts}
+    transcripts: dict[str, Trajectory] = {task: [] for task in scripts}
     tasks = list(scripts)
     for first in range(0, len(tasks), len(envs)):
         batch = list(zip(envs, tasks[first:], strict=False))

@@ -23,7 +23,7 @@ import typer
 from foresay.envs.webshop.env import WebShopEnv
 from foresay.envs.webshop.generated import make_product
 from foresay.envs.webshop.nouns import spacy_nouns
-from foresay.envs.webshop.reward import AdvantageEstimator
+from foresay.envs.webshop.reward import PurchaseGrader
 
 GIB = 2**30
 app = typer.Typer(help=__doc__, add_completion=False, rich_markup_mode=None)
@@ -54,8 +54,8 @@ def nouns(data: Path) -> None:
     """Score each goal product's first ten search hits both ways, with the goal's options taken as met."""
     catalogue = WebShopEnv(data=data).catalogue
     plain, tagged = (
-        AdvantageEstimator(catalogue.colours),
-        AdvantageEstimator(catalogue.colours, spacy_nouns()),
+        PurchaseGrader(catalogue.colours),
+        PurchaseGrader(catalogue.colours, spacy_nouns()),
     )
     splits = (WebShopEnv(data=data, split=split).task_ids for split in ("train", "validation", "test"))
     numbers = dict(tasks.locate(task) for tasks in splits for task in tasks)
@@ -63,7 +63,7 @@ def nouns(data: Path) -> None:
     for row, number in numbers.items():
         goal = catalogue.goal("synthetic", row, number)._replace(options=[])
         for hit in catalogue.search(goal.text)[:10]:
-            ours, theirs = (judge.score(goal, catalogue.product(hit), []) for judge in (plain, tagged))
+            ours, theirs = (grader.score(goal, catalogue.product(hit), []) for grader in (plain, tagged))
             tally["purchases"] += 1
             tally["rewards that differ"] += ours != theirs
             tally["successes by spaCy"] += theirs == 1

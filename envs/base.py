@@ -35,24 +35,28 @@ class AnyText(gymnasium.Space[str]):
 
 @dataclass(frozen=True)
 class StepResult:
-    """What the player faces after a reset or an action."""
+    """What an environment gives after a reset or an action."""
 
-    text: str
-    admissible: Sequence[str] | None = None  # every valid action, or None where they can't be listed
-    over: bool = False
+    text: str  # The observation.
+    admissible: Sequence[str] | None = None  # Every valid action, or None where they can't be listed.
+    done: bool = False  # The episode has ended, whether it terminated or was truncated.
     success: bool = False
-    timed_out: bool = False  # it is over because of a limit of the game's own
+    truncated: bool = False  # A limit on steps or time ended it.
+    reward: float | None = None  # None where success is all that the environment pays.
+    error: str = ""  # How the environment broke, if that is what ended the episode.
 
 
 class TaskEnv(gymnasium.Env[str, str], ABC):
     """A subclass sets the first three attributes below, and says how a task begins and what an action does."""
 
-    instructions: str  # how to play, for the agent's system prompt
-    version: str  # of whatever decides the wording and the rules
+    instructions: str  # How to play, for the agent's prompt.
+    version: str  # Changes with whatever decides the tasks, the wording and the rules.
     task_ids: Sequence[str]
     system = ""  # The user's own system prompt.
     offers_tools = False  # An episode opens with `<tools>[...]</tools>` on one line, and actions are calls.
-    notes: Sequence[str] = ()  # what the user should know of its data, such as tasks that were left out
+    graded = False  # Its rewards can be more than success, so they are recorded and trained on.
+    can_stall = True  # False if every step is a short computation, which a batch should always wait for.
+    notes: Sequence[str] = ()  # What the user should know of its data, such as tasks that were left out.
 
     def __init__(self, max_steps: int) -> None:
         self.max_steps = max_steps
@@ -66,11 +70,12 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
         return False
 
     @abstractmethod
-    def begin(self, task_id: str) -> StepResult: ...
+    def begin(self, task_id: str) -> StepResult:
+        """Start an episode of the task, and give its first observation."""
 
     @abstractmethod
     def act(self, action: str) -> StepResult:
-        """`action` is a model's raw text: it may hold anything."""
+        """Take one step. `action` is a model's raw text, so it may hold anything."""
 
     @abstractmethod
     def oracle(self) -> str | None:
@@ -80,7 +85,7 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
         """Do a task's slow one-off work, such as compiling its game, ahead of the first reset."""
 
     def reseed(self, seed: int) -> None:
-        """Give the rest of this episode new luck, as a fork of it needs."""
+        """Draw the rest of this episode's randomness from a new seed, as a fork of it needs."""
         self.np_random = np.random.default_rng(seed)
 
     def reset(
@@ -94,25 +99,26 @@ class TaskEnv(gymnasium.Env[str, str], ABC):
             meant = nearest(str(task_id), self.task_ids[:10_000])
             raise InputError(f"This split has no task {task_id!r}. The nearest in `task_ids` is {meant!r}.")
         self.task_id = task_id
-        scene = self.begin(task_id)
+        result = self.begin(task_id)
         self._steps_left = self.max_steps
-        return scene.text, self._info(scene)
+        return result.text, self._info(result)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         if self._steps_left == 0:
             raise ResetNeeded("No episode is under way. Call reset() first.")
-        scene = self.act(action)
-        self._steps_left = 0 if scene.over else self._steps_left - 1
-        terminated = scene.over and not scene.timed_out
+        result = self.act(action)
+        self._steps_left = 0 if result.done else self._steps_left - 1
+        terminated = result.done and not result.truncated
         truncated = self._steps_left == 0 and not terminated
-        return scene.text, float(scene.success), terminated, truncated, self._info(scene)
+        reward = float(result.success) if result.reward is None else result.reward
+        return result.text, reward, terminated, truncated, self._info(result)
 
     @cached_property
     def _known_tasks(self) -> Container[str]:
         return frozenset(self.task_ids)
 
-    def _info(self, scene: StepResult) -> dict[str, Any]:
-        info: dict[str, Any] = {"task_id": self.task_id, "success": scene.success}
-        if scene.admissible is not None:
-            info["admissible"] = list(scene.admissible)
+    def _info(self, result: StepResult) -> dict[str, Any]:
+        info: dict[str, Any] = {"task_id": self.task_id, "success": result.success}
+        if result.admissible is not None:
+            info["admissible"] = list(result.admissible)
         return info

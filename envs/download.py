@@ -1,12 +1,12 @@
 """Fetching an official file, and telling whether a file is the official one."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
 import gdown
 from gdown.exceptions import DownloadError
 
+from ..common.digests import file_digest
 from ..common.errors import InputError
 
 _PATIENCE_SECONDS = 60
@@ -18,8 +18,7 @@ class OfficialFile(NamedTuple):
     sha256: str | None  # None where no checksum is known
 
     def matches(self, path: Path) -> bool:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+        return file_digest(path) == self.sha256
 
 
 def download(file: OfficialFile, folder: Path, mirror: str | None) -> Path:

@@ -8,7 +8,7 @@ from typing import ClassVar
 from ..common.errors import InputError
 from .base import StepResult, TaskEnv
 from .options import check_counts
-from .questions import Question, digest, read_questions
+from .questions import Question, digest, read_questions, unread_files
 from .splits import check_split
 
 _ACTION = re.compile(r"\s*([a-zA-Z]+)[ \t]*:(.*)", re.DOTALL)
@@ -45,6 +45,7 @@ class QuizEnv(TaskEnv):
             )
         self.data, self._tool_share = Path(data).expanduser(), float(tool)
         self.all_questions = read_questions(self.data)
+        self.notes = unread_files(self.data)
         self._questions = {each.id: each for each in self.all_questions if each.split == split}
         if not self._questions:
             raise InputError(
@@ -73,7 +74,7 @@ class QuizEnv(TaskEnv):
         verb, text = parse_action(action)
         if verb == "answer":
             right = self.is_right(text.strip())
-            return StepResult("Right." if right else "Wrong.", over=True, success=right)
+            return StepResult("Right." if right else "Wrong.", done=True, success=right)
         if verb == self.verb and self._has_tool:
             self._used_tool = True
             return StepResult(self.use_tool(text))

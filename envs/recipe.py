@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from ..common.errors import InputError, nearest
+from .awaiting import awaited, is_async
 from .base import TaskEnv
 from .custom import CustomEnv
+from .objects import find_callable, is_importable, name_of
 
 BUILT_IN = {
     "textworld": "foresay/TextWorld-v0",
@@ -21,63 +23,100 @@ BUILT_IN = {
     "maths": "foresay/Maths-v0",
     "tools": "foresay/Tools-v0",
 }
-_DEFAULT_STEPS = 30
+CODE_OPTIONS = ("reward", "service")  # Options of our environments that name the user's own function.
+_COMMON_OPTIONS = ("split", "max_steps", "system", "success_at")  # A constructor gets those that it names.
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
     """Enough to make an environment, in this process or another."""
 
-    spec: EnvSpec
+    name: str  # What messages call it.
+    entry_point: str  # The `module:name` of its class or factory.
     options: Mapping[str, Any]
+    spec: EnvSpec | None = None  # If it is registered with Gymnasium.
 
     @classmethod
     def find(cls, name: str, options: Mapping[str, Any]) -> "EnvRecipe":
         """`name` is one of ours, `module:Class`, a Gymnasium id, or `module:id` if importing registers it."""
-        module, _, member = BUILT_IN.get(name.lower(), name).rpartition(":")
+        name = BUILT_IN.get(name.lower(), name)
+        module, _, member = name.rpartition(":")
+        if "#" in member:
+            return cls(member.partition("#")[0], name, options)
         try:
             members = vars(import_module(module)) if module else {}
         except ImportError as error:
             raise InputError(
                 f"env.name: can't import {module!r}: {error}. Install it, or run from its folder."
             ) from error
-        if callable(members.get(member)):
-            return cls(EnvSpec(member, entry_point=name), options)
+        if callable(members.get(member.partition(".")[0])):
+            return cls(member, name, options)
         if member not in gymnasium.registry:
             meant = nearest(member, [*members, *BUILT_IN, *gymnasium.registry])
             raise InputError(f"env.name: there is no environment {member!r}. The nearest is {meant!r}.")
-        return cls(gymnasium.registry[member], options)
+        spec = gymnasium.registry[member]
+        entry_point = spec.entry_point if isinstance(spec.entry_point, str) else name_of(spec.entry_point)
+        return cls(spec.id, entry_point, options, spec)
 
     @property
-    def module(self) -> str:
-        entry = self.spec.entry_point
-        return entry.partition(":")[0] if isinstance(entry, str) else entry.__module__
+    def modules(self) -> list[str]:
+        """Those that a worker has to import."""
+        return [path.partition(":")[0] for path in self._code]
+
+    @property
+    def importable(self) -> bool:
+        """Whether a worker can make the environment, which it can't from code in the user's own script."""
+        return all(map(is_importable, self._code))
+
+    @property
+    def is_async(self) -> bool:
+        """Whether all the code that no worker can import is `async`."""
+        local = [path for path in self._code if not is_importable(path)]
+        return all(is_async(find_callable(path, "env")) for path in local)
 
     def arguments(self, split: str) -> dict[str, Any]:
-        """For the constructor, which gets `split` and `max_steps` only if it takes them."""
-        entry: Any = self.spec.entry_point
-        parameters = inspect.signature(
-            load_env_creator(entry) if isinstance(entry, str) else entry
-        ).parameters
+        """The constructor's arguments. An option that it doesn't take, or one that it lacks, is refused."""
+        parameters = inspect.signature(self._factory).parameters
         given = {**self.options, "split": split}
         arguments = {
-            k: v for k, v in given.items() if k in parameters or k not in ("split", "max_steps", "system")
+            key: value for key, value in given.items() if key in parameters or key not in _COMMON_OPTIONS
         }
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for option in arguments.keys() - parameters.keys():
-                meant = nearest(option, [*parameters, "name", "max_steps"])
+                meant = nearest(option, [*parameters, "name", "max_steps", "system", "success_at"])
+                raise InputError(f"env.{option}: {self.name} has no such option. The nearest is {meant!r}.")
+        supplied = arguments.keys() | (self.spec.kwargs if self.spec else {}).keys()
+        for option, parameter in parameters.items():
+            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if parameter.default is parameter.empty and not variadic and option not in supplied:
                 raise InputError(
-                    f"env.{option}: {self.spec.id} has no such option. The nearest is {meant!r}."
+                    f"env.{option} is missing, and {self.name} needs it. Add it to the settings."
                 )
         return arguments
 
     def make(self, split: str) -> TaskEnv:
         arguments = self.arguments(split)
-        bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
-        env = gymnasium.make(bare, **arguments)
+        max_steps, success_at = self.options.get("max_steps"), self.options.get("success_at")
+        if self.spec:
+            bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
+            env: Any = gymnasium.make(bare, **arguments)
+        else:
+            env = awaited(self._factory(**arguments))
         if not isinstance(env, TaskEnv):
-            own_limit = self.spec.max_episode_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
-            env = CustomEnv(env, self.spec.id, split, "split" in arguments, own_limit)
-        env.max_steps = self.options.get("max_steps", env.max_steps)
+            limit = max_steps or (self.spec and self.spec.max_episode_steps)
+            env = CustomEnv(env, self.name, split, "split" in arguments, limit, success_at)
+        elif success_at is not None and "success_at" not in arguments:
+            raise InputError(f"env.success_at: {self.name} judges success itself. Leave the setting out.")
+        env.max_steps = max_steps or env.max_steps
         env.system = self.options.get("system", env.system)
         return env
+
+    @property
+    def _factory(self) -> Any:
+        return find_callable(self.entry_point, "env.name")
+
+    @property
+    def _code(self) -> list[str]:
+        """The name of each class and function that the environment runs."""
+        named = (self.options.get(option) for option in CODE_OPTIONS)
+        return [self.entry_point, *(path for path in named if isinstance(path, str) and ":" in path)]

@@ -1,24 +1,57 @@
-"""A seat: the place where one episode at a time is played."""
+"""Running one environment, one episode at a time, and turning its crashes into values."""
 
-from collections.abc import Sequence
+import signal
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..common.errors import InputError
 from .base import StepResult, TaskEnv
 from .recipe import EnvRecipe
 
-Past = Sequence[tuple[str, str | None]]  # each observation with the action that followed; None after the last
+Past = Sequence[
+    tuple[str, str | None]
+]  # Each observation with the action that followed; None after the last.
 
 
 class EnvFailure(Exception):
-    """The environment raised, hung or died. That costs one episode, and is not the agent's failure."""
+    """The environment raised, hung or died. `details` is the traceback, if there is one."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details or message
+
+    @classmethod
+    def from_error(cls, error: BaseException) -> "EnvFailure":
+        # An error can quote a file name that is not valid Unicode, and the message is written to files.
+        message = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+        return cls(message, "".join(traceback.format_exception(error)).rstrip())
+
+    @classmethod
+    def from_timeout(cls, seconds: float) -> "EnvFailure":
+        return cls(f"the environment gave no answer in {seconds:g} s (compute.env_timeout)")
+
+
+class ReplayFailure(EnvFailure):
+    """The environment broke while it was brought back to a fork's starting point, so the agent isn't at fault."""
+
+
+class _TimedOut(BaseException):
+    """Not an `Exception`, so that the environment's own handlers let it through."""
 
 
 class EnvRunner:
-    """Plays in this process. `send` asks for a method's result and `receive` gives it, as with a worker."""
+    """Runs an environment in this process. It has a worker's interface: `send` a call, then `receive` its result.
 
-    def __init__(self, recipe: EnvRecipe) -> None:
-        self._recipe = recipe
+    Args:
+        recipe: How to make the environment.
+        timeout: Seconds after which a call is interrupted, or None for no limit.
+    """
+
+    def __init__(self, recipe: EnvRecipe, timeout: float | None = None) -> None:
+        self._recipe, self._timeout = recipe, timeout
         self._envs: dict[str, TaskEnv] = {}
         self._result: Any = None
 
@@ -31,12 +64,21 @@ class EnvRunner:
     def call(self, method: str, *arguments: Any) -> Any:
         """The method's result, or the error that `unwrap` should raise in its place."""
         try:
-            return getattr(self, method)(*arguments)
+            with _time_limit(self._timeout):
+                return getattr(self, method)(*arguments)
         except InputError as error:
             return error
-        except Exception as error:
-            self._envs.clear()  # there is no telling what state it was left in
-            return EnvFailure(f"{type(error).__name__}: {error}")
+        except KeyboardInterrupt:
+            raise
+        except _TimedOut:
+            failure = EnvFailure.from_timeout(self._timeout or 0)
+        except BaseException as error:  # A grader that runs the model's code can raise SystemExit, too.
+            failure = error if isinstance(error, EnvFailure) else EnvFailure.from_error(error)
+        # There is no telling what state the environment was left in, so the next episode gets a new one.
+        with suppress(Exception, _TimedOut), _time_limit(self._timeout):
+            self.close()
+        self._envs.clear()
+        return failure
 
     def close(self) -> None:
         while self._envs:
@@ -51,15 +93,25 @@ class EnvRunner:
         return StepResult(observation, info.get("admissible"))
 
     def step(self, action: str) -> StepResult:
-        observation, _, terminated, truncated, info = self._playing.step(action)
+        observation, reward, terminated, truncated, info = self._playing.step(action)
         return StepResult(
-            observation, info.get("admissible"), terminated or truncated, info["success"], truncated
+            text=observation,
+            admissible=info.get("admissible"),
+            done=terminated or truncated,
+            success=info["success"],
+            truncated=truncated,
+            reward=reward if self._playing.graded else None,
         )
 
-    def fork(self, split: str, task_id: str, seed: int, past: Past, action: str, luck: int) -> StepResult:
-        """Play an episode again as far as `past` goes, then take `action` with new luck."""
-        self._replay(split, task_id, seed, past)
-        self._playing.reseed(luck)
+    def fork(self, split: str, task_id: str, seed: int, past: Past, action: str, new_seed: int) -> StepResult:
+        """Play an episode again as far as `past` goes, then take `action` with randomness from `new_seed`."""
+        try:
+            self._replay(split, task_id, seed, past)
+            self._playing.reseed(new_seed)
+        except InputError:
+            raise
+        except Exception as error:
+            raise ReplayFailure.from_error(error) from error
         return self.step(action)
 
     def advise(self, split: str, task_id: str, seed: int, past: Past) -> str | None:
@@ -68,23 +120,23 @@ class EnvRunner:
         return self._playing.oracle()
 
     def demonstrate(self, split: str, task_id: str, seed: int) -> Sequence[tuple[StepResult, str]]:
-        """The oracle's actions, each with the scene that it answered, until it wins or the steps run out."""
-        scene, moves = self.reset(split, task_id, seed), []
-        while not scene.over and (action := self._playing.oracle()) is not None:
-            moves.append((scene, action))
-            scene = self.step(action)
+        """The oracle's actions, each after the observation that it answered, until the episode ends."""
+        result, moves = self.reset(split, task_id, seed), []
+        while not result.done and (action := self._playing.oracle()) is not None:
+            moves.append((result, action))
+            result = self.step(action)
         return moves
 
     def _replay(self, split: str, task_id: str, seed: int, past: Past) -> None:
-        scene = self.reset(split, task_id, seed)
+        result = self.reset(split, task_id, seed)
         for observation, action in past:
-            if scene.text != observation or scene.over:
+            if result.text != observation or result.done:
                 raise InputError(
                     f"Task {task_id!r} went another way under the same seed and actions, so it can't be forked. "
                     "Draw all of the environment's randomness from self.np_random."
                 )
             if action is not None:
-                scene = self.step(action)
+                result = self.step(action)
 
     def _env(self, split: str) -> TaskEnv:
         if split not in self._envs:
@@ -93,6 +145,27 @@ class EnvRunner:
 
 
 def unwrap(result: Any) -> Any:
+    """Raise the result if it is an error, and otherwise return it."""
     if isinstance(result, Exception):
         raise result
     return result
+
+
+@contextmanager
+def _time_limit(seconds: float | None) -> Iterator[None]:
+    """Interrupt the block by an alarm. That takes the main thread, and an alarm that nobody else is using."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if seconds is None or not in_main_thread or signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _TimedOut
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)

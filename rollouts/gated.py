@@ -1,9 +1,10 @@
 """Episodes played under a gate, which sees each action before it runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ..envs.base import StepResult
+from ..episodes.messages import Message, decode_messages, encode_messages
 from ..episodes.records import Episode, Provenance, Step
 from ..gate.gate import Gate
 from .env_pool import Split
@@ -39,9 +40,17 @@ class GatedRunner(EpisodeRunner):
 
     def look(self) -> StepResult:
         if self._stopped:
-            return StepResult("", over=True)
-        scene = super().look()
-        return replace(scene, text=self._notice + scene.text)
+            return StepResult("", done=True)
+        result = super().look()
+        return replace(result, text=_with_notice(result.text, self._notice)) if self._notice else result
 
-    def episode(self, scene: StepResult, provenance: Provenance) -> Episode:
-        return replace(super().episode(scene, provenance), withheld=self._withheld)
+    def episode(self, last: StepResult, provenance: Provenance) -> Episode:
+        return replace(super().episode(last, provenance), withheld=self._withheld)
+
+
+def _with_notice(observation: str, notice: str) -> str:
+    messages = decode_messages(observation)
+    if messages == (Message("user", observation),):
+        return notice + observation
+    # It comes last, since a tool's result has to follow the call directly.
+    return encode_messages([*map(asdict, messages), {"role": "user", "content": notice.strip()}])

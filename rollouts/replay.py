@@ -16,7 +16,7 @@ from .seeds import Purpose, Seed
 
 
 class ReplayRunner(EpisodeRunner):
-    """Its scenes and replies come from the record, so no environment is stepped."""
+    """Its observations and replies come from the record, so no environment is stepped."""
 
     def __init__(self, split: Split, recorded: Episode, seed: Seed) -> None:
         super().__init__(split, recorded.task_id, recorded.attempt, seed)
@@ -30,12 +30,12 @@ class ReplayRunner(EpisodeRunner):
 
     def look(self) -> StepResult:
         ahead = self.recorded.steps[len(self.answers) :]
-        return StepResult(ahead[0].observation, ahead[0].admissible) if ahead else StepResult("", over=True)
+        return StepResult(ahead[0].observation, ahead[0].admissible) if ahead else StepResult("", done=True)
 
-    def request(self, scene: StepResult) -> Request:
-        return replace(super().request(scene), script=self.recorded.steps[len(self.answers)].tokens)
+    def request(self, result: StepResult) -> Request:
+        return replace(super().request(result), script=self.recorded.steps[len(self.answers)].tokens)
 
-    def episode(self, scene: StepResult, provenance: Provenance) -> Episode:
+    def episode(self, last: StepResult, provenance: Provenance) -> Episode:
         steps = tuple(
             replace(
                 step, scores={**step.scores, **answer.step.scores}, fields=answer.step.fields or step.fields
@@ -66,9 +66,9 @@ def count_replayable(path: Path, provenance: Provenance) -> int:
 
 def replay_file(policy: Answerer, envs: EnvPool, split: Split, path: Path, seed: int) -> Iterator[Result]:
     yield from (episode for episode in read_episodes(path) if isinstance(episode, LostEpisode))
-    games = (
+    runners = (
         ReplayRunner(split, episode, (seed, Purpose.TEST, 1, place))
         for place, episode in enumerate(read_episodes(path))
         if isinstance(episode, Episode)
     )
-    yield from play(policy, envs, split, games, together=len(envs.runners))
+    yield from play(policy, envs, split, runners, together=len(envs.runners))

@@ -59,11 +59,24 @@ class Treadmill(Doors):
 
 
 class Faulty(Doors):
-    """Breaks in the named way on any step of `hall`."""
+    """Breaks in the named way on any step of `hall`, or in its reset or oracle."""
 
     def __init__(self, fault, hall=None, log=None):
         super().__init__()
         self.fault, self.hall, self.log = fault, hall, log
+
+    def reset(self, *, seed=None, options=None):
+        if self.fault == "reset" and self.hall in (None, options["task_id"]):
+            raise RuntimeError("the hall is locked")
+        return super().reset(seed=seed, options=options)
+
+    def oracle(self):
+        if self.fault == "oracle":
+            raise KeyError("no map")
+        return super().oracle()
+
+    def _look(self):
+        return f"You are in room {self.left}. Go {super().oracle()}.", {"admissible": ["left", "right"]}
 
     def step(self, action):
         if self.log:
@@ -75,10 +88,26 @@ class Faulty(Doors):
                 time.sleep(600)
             if self.fault == "die":
                 os._exit(3)
+            if self.fault == "exit":
+                raise SystemExit("the model said exit()")
             if self.fault == "raise":
                 raise RuntimeError("the floor gave way")
             if self.fault == "silent":
                 return "Over.", 1.0, True, False, {}
+        return super().step(action)
+
+
+class Stalling(Treadmill):
+    """Takes an uneven few milliseconds a step. `hall` doesn't answer until the file `signal` exists."""
+
+    def __init__(self, hall=None, signal=None):
+        super().__init__()
+        self.hall, self.signal = hall, signal
+
+    def step(self, action):
+        time.sleep(os.urandom(1)[0] / 10_000)
+        while self.hall == f"hall-{self.number}" and not Path(self.signal).exists():
+            time.sleep(0.01)
         return super().step(action)
 
 

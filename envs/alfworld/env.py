@@ -25,6 +25,8 @@ from .grounding import ENGINE, ground
 class ALFWorldEnv(TaskEnv):
     """The solvable games of one split. `task_types` and the two caps choose easier ones among them."""
 
+    can_stall = False
+
     def __init__(
         self,
         *,
@@ -49,7 +51,7 @@ class ALFWorldEnv(TaskEnv):
         self._paths, self._hint = games.paths, hint
         # Not in order of name, or the first few would all be of one type.
         self.task_ids = tuple(sorted(games.paths, key=lambda task_id: crc32(task_id.encode())))
-        self.version = f"{ENGINE}, `{games.put_command}`"
+        self.version = f"{ENGINE}, `{games.put_command}`, data {games.digest}"
         self.instructions = (
             "You are doing a household task. Find what it needs, with commands such as `go to desk 1`, "
             f"`open drawer 1`, `take mug 1 from desk 1`, `{games.put_command}`, `use desklamp 1`, "
@@ -62,11 +64,11 @@ class ALFWorldEnv(TaskEnv):
 
     def begin(self, task_id: str) -> StepResult:
         self._play = Playthrough(self._paths[task_id])
-        return self._scene(self._whereabouts() if self._hint else "")
+        return self._result(self._whereabouts() if self._hint else "")
 
     def act(self, action: str) -> StepResult:
         self._play.play(action.strip())
-        return self._scene()
+        return self._result()
 
     def oracle(self) -> str | None:
         moves = plan(self._play.facts, self._play.game.goal)
@@ -78,6 +80,6 @@ class ALFWorldEnv(TaskEnv):
         needed = (move.things for move in moves if move.action in ("pickupobject", "toggleobject"))
         return "".join(f"\nHint: {names[thing]} is at {names[place]}." for thing, place in needed)
 
-    def _scene(self, addition: str = "") -> StepResult:
+    def _result(self, addition: str = "") -> StepResult:
         play = self._play
-        return StepResult(play.text + addition, tuple(play.commands), over=play.won, success=play.won)
+        return StepResult(play.text + addition, tuple(play.commands), done=play.won, success=play.won)

@@ -1,7 +1,6 @@
 """A game as Fast Downward's translator grounds it. That is slow, so the result is kept on disk."""
 
 import gzip
-import hashlib
 import json
 import sys
 from dataclasses import asdict, dataclass
@@ -14,6 +13,7 @@ from alfworld.agents.utils.misc import Demangler
 from textworld.generator.game import EntityInfo
 
 from ...common.atomic import made_once
+from ...common.digests import short_digest
 from ...common.errors import InputError
 from ..cache import cache_folder
 from .files import GameFile
@@ -36,8 +36,8 @@ def ground(game: GameFile) -> Grounding:
     def write(draft: Path) -> None:
         draft.write_bytes(gzip.compress(json.dumps(asdict(_translate(game))).encode(), compresslevel=3))
 
-    digest = hashlib.sha256(json.dumps([_FORMAT, ENGINE, game.domain, game.problem]).encode()).hexdigest()
-    path = made_once(cache_folder("alfworld-grounded") / f"{digest[:32]}.json.gz", write)
+    digest = short_digest(json.dumps([_FORMAT, ENGINE, game.domain, game.problem]))
+    path = made_once(cache_folder("alfworld-grounded") / f"{digest}.json.gz", write)
     return Grounding(**json.loads(gzip.decompress(path.read_bytes())))
 
 

@@ -34,7 +34,7 @@ _TREATMENTS = (
 
 
 @dataclass(frozen=True)
-class Goal:
+class TaskGoal:
     object_type: str
     count: int
     treatment: Treatment | None
@@ -42,7 +42,7 @@ class Goal:
     lamp_type: str | None  # what to look at one under
 
 
-def read_problem(problem: str) -> tuple[list[Fact], Goal | None]:
+def read_problem(problem: str) -> tuple[list[Fact], TaskGoal | None]:
     """The opening facts and the goal of a PDDL problem. The goal is None if it is of no kind we know."""
     start, _, wish = problem.lower().partition("(:init")[2].partition("(:goal")
     facts = [tuple(atom.split()) for atom in re.findall(r"\((\w+\s[^()]*)\)", start)]
@@ -51,10 +51,10 @@ def read_problem(problem: str) -> tuple[list[Fact], Goal | None]:
     if wanted is None or not types.keys() & {"r", "ot"}:
         return facts, None
     treatment = next((each for each in _TREATMENTS if f"({each.result}" in wish), None)
-    return facts, Goal(wanted, 2 if "o2" in types else 1, treatment, types.get("r"), types.get("ot"))
+    return facts, TaskGoal(wanted, 2 if "o2" in types else 1, treatment, types.get("r"), types.get("ot"))
 
 
-def plan(facts: Iterable[Fact], goal: Goal | None) -> list[Move] | None:
+def plan(facts: Iterable[Fact], goal: TaskGoal | None) -> list[Move] | None:
     if goal is None:
         return None
     room = _Room(facts)
@@ -138,7 +138,7 @@ class _Walk:
             self.moves.append(Move("openobject", (receptacle,)))
 
 
-def _plans_to_look(room: _Room, goal: Goal) -> Iterator[list[Move]]:
+def _plans_to_look(room: _Room, goal: TaskGoal) -> Iterator[list[Move]]:
     for lamp, stand in room.lying(goal.lamp_type):
         for thing, source in room.within_reach(goal.object_type):
             walk = _Walk(room)
@@ -149,7 +149,7 @@ def _plans_to_look(room: _Room, goal: Goal) -> Iterator[list[Move]]:
             yield walk.moves
 
 
-def _plans_to_place(room: _Room, goal: Goal) -> Iterator[list[Move]]:
+def _plans_to_place(room: _Room, goal: TaskGoal) -> Iterator[list[Move]]:
     treatment = goal.treatment
     appliances = room.receptacles(*treatment.appliances) if treatment else [None]
     candidates = room.within_reach(goal.object_type)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import InputError
+from ..content import Stamp, content_digest, stamp
 from .files import GameFile, game_paths, read_game
 from .oracle import plan, read_problem
 
@@ -12,20 +13,21 @@ from .oracle import plan, read_problem
 class Selection(NamedTuple):
     paths: dict[str, Path]  # by task id
     put_command: str
+    digest: str  # Of the chosen games' content.
 
 
 def select_games(
     split_folder: Path, task_types: tuple[str, ...], max_walkthrough: int | None, max_receptacles: int | None
 ) -> Selection:
-    """Selecting reads every game, so a process does it again only if the folder's entries have changed."""
-    modified = split_folder.stat().st_mtime_ns if split_folder.exists() else None
-    return _select(split_folder, modified, task_types, max_walkthrough, max_receptacles)
+    """Selecting reads every game, so a process does it again only if one of them has changed."""
+    stamps = tuple(map(stamp, game_paths(split_folder).values()))
+    return _select(split_folder, stamps, task_types, max_walkthrough, max_receptacles)
 
 
 @lru_cache(maxsize=16)
 def _select(
     split_folder: Path,
-    _modified: int | None,
+    _stamps: tuple[Stamp, ...],
     task_types: tuple[str, ...],
     max_walkthrough: int | None,
     max_receptacles: int | None,
@@ -46,7 +48,7 @@ def _select(
     if len(wordings) > 1:
         examples = " and ".join(f"{path} says `{wording}`" for wording, path in wordings.items())
         raise InputError(f"Two releases are mixed: {examples}. Keep each in a folder of its own.")
-    return Selection(paths, *wordings)
+    return Selection(paths, next(iter(wordings)), content_digest(paths.values(), split_folder))
 
 
 def _small_enough(game: GameFile, max_walkthrough: int | None, max_receptacles: int | None) -> bool:

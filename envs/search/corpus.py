@@ -10,9 +10,9 @@ import bm25s
 import numpy as np
 
 from ...common.atomic import made_once
+from ...common.digests import short_digest
 from ...common.errors import InputError
 from ..cache import cache_folder
-from ..questions import digest
 from ..webshop.analysis import count_terms
 
 _FORMAT = 1
@@ -25,7 +25,7 @@ class Corpus:
     """`documents` is read only if no index is kept under `identity`, which must change when they do."""
 
     def __init__(self, source: Path, identity: object, documents: Iterable[Document], length: int) -> None:
-        folder = cache_folder("search") / digest((_FORMAT, bm25s.__version__, identity, length))
+        folder = cache_folder("search") / short_digest(ascii((_FORMAT, bm25s.__version__, identity, length)))
         made_once(folder, lambda draft: _index(source, documents, length, draft))
         self._index: Any = bm25s.BM25.load(folder, load_corpus=True, mmap=True, show_progress=False)
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from ...common.digests import short_digest
 from ...common.errors import InputError
+from ..content import content_digest
 from ..options import check_counts
-from ..questions import digest, is_corpus, stamp
+from ..questions import is_corpus
 from ..quiz import QuizEnv, check_share
 from ..rows import read_rows
 from .answers import matches, mentions
@@ -71,13 +73,14 @@ class SearchEnv(QuizEnv):
         return self.question.text
 
     def _open_corpus(self, corpus: str | Path | None, length: int) -> tuple[Corpus, str]:
-        """With a name for it."""
+        """The corpus, and what identifies it in the environment's version."""
         beside = filter(is_corpus, sorted(self.data.glob("*")))
         path = Path(corpus).expanduser() if corpus else next(beside, None)
         if path is None:
             documents = sorted({(each.title, each.passage) for each in self.all_questions})
-            return Corpus(self.data, digest(documents), documents, length), "questions"
+            return Corpus(self.data, short_digest(ascii(documents)), documents, length), "questions"
         if not path.is_file():
             raise InputError(f"{path}: no such file. Set `corpus` to a file of passages.")
         rows = ((row.text("title"), row.need("passage")) for row in read_rows(path))
-        return Corpus(path, stamp(path), rows, length), f"{path.name}({path.stat().st_size})"
+        digest = content_digest([path])
+        return Corpus(path, digest, rows, length), f"corpus, data {digest}"

@@ -11,9 +11,10 @@ from textworld.generator.data import KnowledgeBase
 from textworld.logic import GameLogic
 
 from ..base import StepResult, TaskEnv
+from ..content import content_digest
 from ..options import check_counts
 from ..splits import check_split, seed_for
-from .games import Recipe, find_games
+from .games import GameRecipe, find_games
 
 _REQUESTED = textworld.EnvInfos(admissible_commands=True, policy_commands=True, won=True, lost=True)
 _BANNER = re.compile(r"\A[\s_|\\/$>]*\$")
@@ -29,6 +30,7 @@ class TextWorldEnv(TaskEnv):
 
     instructions = "Play this text adventure with commands like: go north, open box, take key from box."
     version = f"textworld {textworld.__version__}"
+    can_stall = False
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class TextWorldEnv(TaskEnv):
     ) -> None:
         super().__init__(max_steps)
         check_split(split)
-        self._games: dict[str, Path] | dict[str, Recipe]
+        self._games: dict[str, Path] | dict[str, GameRecipe]
         if data is None:
             lengths: Any = (
                 quest_lengths
@@ -54,12 +56,15 @@ class TextWorldEnv(TaskEnv):
             for length in lengths:
                 check_counts(quest_lengths=length)
             recipes = (
-                Recipe(rooms, objects, lengths[index % len(lengths)], seed_for(split, index))
+                GameRecipe(rooms, objects, lengths[index % len(lengths)], seed_for(split, index))
                 for index in range(games)
             )
             self._games = {recipe.name: recipe for recipe in recipes}
         else:
-            self._games = find_games(Path(data).expanduser(), split)
+            folder = Path(data).expanduser()
+            self._games = find_games(folder, split)
+            files = [path for story in self._games.values() for path in (story, story.with_suffix(".json"))]
+            self.version += f", data {content_digest(files, folder)}"
         self.task_ids = tuple(self._games)
         self._engine: Any = None
         self._state: Any = None
@@ -75,16 +80,16 @@ class TextWorldEnv(TaskEnv):
             self._engine = textworld.start(str(self._story_file(task_id)), _REQUESTED)
         self._engine.seed(1)  # the interpreter otherwise seeds itself from the clock
         self._state = self._engine.reset()
-        return self._scene(_BANNER.sub("", self._state.feedback))
+        return self._result(_BANNER.sub("", self._state.feedback))
 
     def act(self, action: str) -> StepResult:
         # The interpreter only ever sees the game's own commands: raw text can hang it or write files.
         commands = {_gist(command): command for command in self._state.admissible_commands}
         command = commands.get(_gist(action))
         if command is None:
-            return self._scene("You can't do that.")
+            return self._result("You can't do that.")
         self._state, _, _ = self._engine.step(command)
-        return self._scene(self._state.feedback)
+        return self._result(self._state.feedback)
 
     def oracle(self) -> str | None:
         return next(iter(self._state.policy_commands), None)
@@ -96,15 +101,15 @@ class TextWorldEnv(TaskEnv):
 
     def _story_file(self, task_id: str) -> Path:
         game = self._games[task_id]
-        return game.story_file() if isinstance(game, Recipe) else game
+        return game.story_file() if isinstance(game, GameRecipe) else game
 
-    def _scene(self, feedback: str) -> StepResult:
+    def _result(self, feedback: str) -> StepResult:
         text = _CLOSING_MENU.sub("", _STATUS_LINE.sub("", feedback))
         lines = (line.strip() for line in text.splitlines())
         return StepResult(
             text="\n".join(filter(None, lines)),
             admissible=self._state.admissible_commands,
-            over=self._state.won or self._state.lost,
+            done=self._state.won or self._state.lost,
             success=self._state.won,
         )
 

@@ -18,7 +18,7 @@ _TRIES = 50  # a small world sometimes holds no quest of the length asked for
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GameRecipe:
     """All that decides a generated game."""
 
     rooms: int

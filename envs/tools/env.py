@@ -1,9 +1,7 @@
 """Requests that are answered by calling tools. Nothing is run: a call is compared with those accepted."""
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,12 @@ from ...calls.parsing import parse_call
 from ...calls.read import read_items
 from ...calls.references import label_of
 from ...calls.tools import Tool
+from ...common.digests import short_digest
 from ...common.errors import InputError
 from ..base import SPLITS, StepResult, TaskEnv
+from ..content import Stamp, stamp, visible_files
 from ..options import check_choice, check_counts
+from ..toolbox import tools_line
 
 UNLABELLED = "unlabelled"
 
@@ -29,6 +30,7 @@ class ToolsEnv(TaskEnv):
     """An episode is won once every due call is made, and lost at the first wrong one."""
 
     offers_tools = True
+    can_stall = False
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class ToolsEnv(TaskEnv):
             raise InputError(f"`held_out` can't be {held_out!r}. It takes a share above 0, up to 1.")
         if data is None:
             raise InputError("The tools environment needs requests. Set env.data to their file or folder.")
-        items, self.notes, digest = _load(data, tools, _last_change(data, tools))
+        items, self.notes, digest = _load(data, tools, _stamps(data, tools))
         self.items = {item.id: item for item in _splits(items, held_out, labelled)[split]}
         if not self.items:
             advice = "Add requests with no calls, or set env.labelled" if split == UNLABELLED else "Add more"
@@ -79,43 +81,40 @@ class ToolsEnv(TaskEnv):
 
     def begin(self, task_id: str) -> StepResult:
         self._progress, self._marks = Progress(self.items[task_id]), None
-        tools = [(t if self._descriptions else t.undescribed()).as_openai() for t in self.offered(task_id)]
-        # In the form that a policy hands on to its model's chat template.
-        return StepResult(
-            f"<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n{self._progress.item.request}"
-        )
+        tools = [tool if self._descriptions else tool.undescribed() for tool in self.offered(task_id)]
+        return StepResult(tools_line(tools) + self._progress.item.request)
 
     def act(self, action: str) -> StepResult:
         if not self._progress.item.calls:
-            return StepResult("This request has no accepted call to compare with.", over=True)
+            return StepResult("This request has no accepted call to compare with.", done=True)
         self._marks, self._progress = self._progress.after(parse_call(action))
         if not self._marks.right:
             return StepResult(
-                "That is no call." if self._marks == UNREADABLE else "That call is wrong.", over=True
+                "That is no call." if self._marks == UNREADABLE else "That call is wrong.", done=True
             )
         if self._progress.done:
-            return StepResult("Done.", over=True, success=True)
+            return StepResult("Done.", done=True, success=True)
         return StepResult(f"Its result is ${label_of(len(self._progress.made) - 1)}$.")
 
     def oracle(self) -> str | None:
         return next((str(call.shortest) for call in self._progress.due.values()), None)
 
-    def _info(self, scene: StepResult) -> dict[str, Any]:
+    def _info(self, result: StepResult) -> dict[str, Any]:
         marked = {"fields": dict(self._marks.fields), "missing": self._marks.missing} if self._marks else {}
-        return super()._info(scene) | marked
+        return super()._info(result) | marked
 
 
 def _splits(items: Sequence[Item], held_out: float, labelled: int | None) -> dict[str, list[Item]]:
     """By wording, so that no request is both trained and tested on."""
     splits: dict[str, list[Item]] = {name: [] for name in (*SPLITS, UNLABELLED)}
-    judged = {_place(item) for item in items if item.calls and _place(item) < held_out}
+    held_out_places = {_place(item) for item in items if item.calls and _place(item) < held_out}
     for item in items:
         place = _place(item)
         if item.calls:
             splits["test" if place < held_out / 2 else "validation" if place < held_out else "train"].append(
                 item
             )
-        elif place not in judged:
+        elif place not in held_out_places:
             splits[UNLABELLED].append(item)
     if labelled:
         splits[UNLABELLED] += splits["train"][labelled:]
@@ -124,27 +123,23 @@ def _splits(items: Sequence[Item], held_out: float, labelled: int | None) -> dic
 
 
 def _hash(text: str) -> int:
-    return int.from_bytes(sha256(text.encode(errors="replace")).digest()[:6])
+    return int(short_digest(text), 16)
 
 
 def _place(item: Item) -> float:
     return _hash(item.wording) / 2**48
 
 
-def _last_change(*paths: str | None) -> int:
+def _stamps(*paths: str | None) -> tuple[Stamp, ...]:
     named = [Path(path).expanduser() for path in paths if path]
-    return max(
-        (p.stat().st_mtime_ns for path in named for p in (path, *path.rglob("*")) if p.exists()), default=0
-    )
+    files = [file for path in named for file in (visible_files(path) if path.is_dir() else [path])]
+    return tuple(stamp(file) for file in files if file.exists())
 
 
-@lru_cache(maxsize=4)  # every seat makes an environment of its own
-def _load(data: str, tools: str | None, _changed: int) -> tuple[list[Item], tuple[str, ...], str]:
+@lru_cache(maxsize=4)  # Every runner makes an environment of its own.
+def _load(data: str, tools: str | None, _files: tuple[Stamp, ...]) -> tuple[list[Item], tuple[str, ...], str]:
     """The playable requests in a mixed order, a note on any others, and a digest."""
-    try:
-        items = read_items(data, tools)
-    except InputError as error:
-        raise InputError(str(error)) from None
+    items = read_items(data, tools)
     playable = sorted((i for i in items if i.tools and not i.undefined), key=lambda item: _hash(item.id))
     notes: list[str] = []
     if len(playable) < len(items):
@@ -155,4 +150,4 @@ def _load(data: str, tools: str | None, _changed: int) -> tuple[list[Item], tupl
         )
     if not playable:
         raise InputError(notes[0])
-    return playable, tuple(notes), f"{_hash(repr(playable)):012x}"
+    return playable, tuple(notes), short_digest(repr(playable))

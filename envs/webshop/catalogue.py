@@ -12,7 +12,7 @@ from typing import Any, overload
 import numpy as np
 
 from .goals import make_goal
-from .records import Goal, Product, Request
+from .records import Product, ShopGoal, ShopRequest
 from .search import Index
 
 DATABASE, COLOURS = "shop.sqlite", "colours.json"
@@ -46,10 +46,10 @@ class Catalogue:
     def asin_of(self, row: int) -> str:
         return self._one("SELECT asin FROM ids WHERE row = ?", row)[0]
 
-    def goal(self, kind: str, row: int, number: int) -> Goal:
+    def goal(self, kind: str, row: int, number: int) -> ShopGoal:
         found = self._one("SELECT requests, caps FROM requests WHERE kind = ? AND row = ?", kind, row)
         requests, caps = map(json.loads, found)
-        return make_goal(self.product(row), [Request(*each) for each in requests], caps, number)
+        return make_goal(self.product(row), [ShopRequest(*each) for each in requests], caps, number)
 
     def _product(self, row: int) -> Product:
         return Product(*json.loads(self._one("SELECT record FROM products WHERE row = ?", row)[0]))

@@ -8,6 +8,7 @@ from typing import Any
 from ...common.errors import InputError
 from ..base import StepResult, TaskEnv
 from ..cache import cache_folder
+from ..content import content_digest
 from ..options import check_choice, check_counts
 from ..splits import check_split
 from . import pages
@@ -18,7 +19,7 @@ from .goals import KINDS
 from .indexing import FORMAT, SPLIT_RULES, open_catalogue
 from .nouns import plain_nouns, spacy_nouns
 from .oracle import next_action
-from .reward import Judge
+from .reward import PurchaseGrader
 from .visit import Visit
 
 _GENERATED_PRODUCTS = 1000
@@ -35,6 +36,7 @@ class WebShopEnv(TaskEnv):
         "`click[label]` to open a product by its id, choose an option or press a button. "
         "Choose the options asked for, then `click[Buy Now]`."
     )
+    can_stall = False
 
     def __init__(
         self,
@@ -70,7 +72,9 @@ class WebShopEnv(TaskEnv):
                 f"check that {requests} lies beside it and holds requests for its products."
             )
         self.version = f"webshop {FORMAT}, {style} pages, {nouns} nouns"
-        self._judge = _judge(tuple(self.catalogue.colours), noun_finder)
+        if data is not None or catalogue is not None:
+            self.version += f", data {content_digest(filter(None, files))}"
+        self._grader = _grader(tuple(self.catalogue.colours), noun_finder)
         self._kind, self._page_size, self._style, self._show_score = (
             goals,
             results_per_page,
@@ -83,39 +87,39 @@ class WebShopEnv(TaskEnv):
         assert place is not None  # reset() has checked it
         self._visit = Visit(self.catalogue, self.catalogue.goal(self._kind, *place), self._page_size)
         self._score = 0.0
-        return self._scene()
+        return self._result()
 
     def act(self, action: str) -> StepResult:
         visit = self._visit
         visit.act(action)
         if not visit.bought or visit.product is None:
-            return self._scene()
-        self._score = score = self._judge.score(visit.goal, visit.product, visit.chosen.values())
+            return self._result()
+        self._score = score = self._grader.score(visit.goal, visit.product, visit.chosen.values())
         shown = self._show_score
         page = (
             pages.closing_page_with_score(visit.product, visit.chosen, score)
             if shown
             else pages.closing_page()
         )
-        return StepResult(pages.render(page, self._style), admissible=(), over=True, success=score == 1)
+        return StepResult(pages.render(page, self._style), admissible=(), done=True, success=score == 1)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         text, _, over, truncated, info = super().step(action)
         return text, self._score, over, truncated, info
 
     def oracle(self) -> str | None:
-        return None if self._visit.bought else next_action(self._visit, self._judge)
+        return None if self._visit.bought else next_action(self._visit, self._grader)
 
     @cached_property
     def _known_tasks(self) -> Container[str]:
         return self._tasks  # too many for a set
 
-    def _scene(self) -> StepResult:
+    def _result(self) -> StepResult:
         clicks = [f"click[{label}]" for label in self._visit.labels]
         return StepResult(pages.render(self._visit.page, self._style), clicks or None)
 
 
-_judge = cache(Judge)  # environments then share its memory of which options match
+_grader = cache(PurchaseGrader)  # environments then share its memory of which options match
 
 
 def _shop_files(data: str | Path | None, catalogue: str | None, products: int | None) -> ShopFiles:

@@ -16,7 +16,7 @@ import ijson
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ...common.errors import InputError
-from .records import Product, Request
+from .records import Product, ShopRequest
 
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ class _HumanRequest(BaseModel):
     instruction_options: list[str]
 
 
-def read_products(files: ShopFiles, draws: random.Random) -> Iterator[tuple[Product, list[Request]]]:
+def read_products(files: ShopFiles, draws: random.Random) -> Iterator[tuple[Product, list[ShopRequest]]]:
     """Each product with its synthetic request, if it has one. `draws` settles prices given as a range."""
     labels = {
         asin: (each.attributes, each.instruction, each.instruction_attributes)
@@ -114,16 +114,16 @@ def read_products(files: ShopFiles, draws: random.Random) -> Iterator[tuple[Prod
             listing = _validated(listings, fields, place)
             seen.add(listing.asin)
             attributes, text, wanted = labels.pop(listing.asin, unlabelled)
-            requests = [Request(text, wanted, None)] if text is not None and wanted else []
+            requests = [ShopRequest(text, wanted, None)] if text is not None and wanted else []
             yield _product(listing, attributes, draws, place), requests
     if len(seen) == 1:
         raise InputError(f"{files.products} holds no products. It must be a JSON list of them.")
 
 
-def read_human_requests(path: Path) -> dict[str, list[Request]]:
+def read_human_requests(path: Path) -> dict[str, list[ShopRequest]]:
     return {
         asin: [
-            Request(each.instruction.strip("."), each.instruction_attributes, each.instruction_options)
+            ShopRequest(each.instruction.strip("."), each.instruction_attributes, each.instruction_options)
             for each in requests
             if each.instruction_attributes
         ]

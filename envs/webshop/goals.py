@@ -6,8 +6,8 @@ from itertools import product as combinations
 from math import prod
 
 from .pages import option_names
-from .records import Goal, Product, Request, WantedOption
-from .reward import Judge
+from .records import Product, ShopGoal, ShopRequest, WantedOption
+from .reward import PurchaseGrader
 
 KINDS = ("synthetic", "human")
 _NO_CAP = 1_000_000.0
@@ -18,12 +18,14 @@ def draw_price_cap(price: float, draws: random.Random) -> float:
     return float(max(draws.sample(above, 2))) if len(above) >= 2 else _NO_CAP
 
 
-def count_goals(product: Product, requests: Sequence[Request]) -> int:
+def count_goals(product: Product, requests: Sequence[ShopRequest]) -> int:
     synthetic = requests[0].options is None
     return prod(map(len, product.options.values())) if synthetic else len(requests)
 
 
-def make_goal(product: Product, requests: Sequence[Request], caps: Sequence[float], number: int) -> Goal:
+def make_goal(
+    product: Product, requests: Sequence[ShopRequest], caps: Sequence[float], number: int
+) -> ShopGoal:
     """A product's goals are numbered from 0 in the original's order."""
     options: Sequence[WantedOption]
     if requests[0].options is None:
@@ -38,10 +40,12 @@ def make_goal(product: Product, requests: Sequence[Request], caps: Sequence[floa
         options, text = request.options or [], request.text
     if cap != _NO_CAP:
         text += f", and price lower than {cap:.2f} dollars"
-    return Goal(product, text, request.attributes, options, cap)
+    return ShopGoal(product, text, request.attributes, options, cap)
 
 
-def winning_options(goal: Goal, judge: Judge, names: dict[str, str] | None = None) -> dict[str, str] | None:
+def winning_options(
+    goal: ShopGoal, grader: PurchaseGrader, names: dict[str, str] | None = None
+) -> dict[str, str] | None:
     """The values to select, by option name, that meet every wanted option on the goal's own product.
 
     A synthetic goal spells its values out, and counts as won only by those very values.
@@ -50,15 +54,15 @@ def winning_options(goal: Goal, judge: Judge, names: dict[str, str] | None = Non
     candidates = [
         [wanted[1]] * (wanted[1] in names)
         if isinstance(wanted, tuple)
-        else sorted((value for value in names if judge.satisfies(value, wanted)), key=wanted.__ne__)
+        else sorted((value for value in names if grader.satisfies(value, wanted)), key=wanted.__ne__)
         for wanted in goal.options
     ]
     for values in combinations(*candidates):
         chosen = {names[value]: value for value in values}
         # Each option's own value is tried first, since a mismatch is far slower to establish.
         if all(
-            (own in chosen.values() and judge.satisfies(own, wanted))
-            or any(judge.satisfies(value, wanted) for value in chosen.values())
+            (own in chosen.values() and grader.satisfies(own, wanted))
+            or any(grader.satisfies(value, wanted) for value in chosen.values())
             for own, wanted in zip(values, goal.options, strict=True)
         ):
             return chosen

@@ -1,6 +1,5 @@
 """Turning the original's files into a catalogue that opens at once."""
 
-import hashlib
 import json
 import random
 import sqlite3
@@ -16,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from ...common.atomic import made_once
+from ...common.digests import short_digest
 from ..base import SPLITS
 from ..cache import cache_folder
 from ..splits import split_of
@@ -24,8 +24,8 @@ from .catalogue import COLOURS, DATABASE, GOALS_A_PRODUCT, Catalogue, keys_file
 from .files import ShopFiles, read_colours, read_human_requests, read_products
 from .goals import KINDS, count_goals, draw_price_cap, make_goal, winning_options
 from .pages import option_names
-from .records import Product, Request
-from .reward import Judge
+from .records import Product, ShopRequest
+from .reward import PurchaseGrader
 from .search import IndexWriter
 
 T = TypeVar("T")
@@ -49,10 +49,8 @@ def open_catalogue(files: ShopFiles) -> Catalogue:
     stamps = [
         (stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in (path.stat() for path in files if path)
     ]
-    digest = hashlib.sha256(json.dumps([FORMAT, stamps]).encode()).hexdigest()
-    return _opened(
-        made_once(cache_folder("webshop-indexes") / digest[:16], lambda draft: _index(files, draft))
-    )
+    folder = cache_folder("webshop-indexes") / short_digest(json.dumps([FORMAT, stamps]))
+    return _opened(made_once(folder, lambda draft: _index(files, draft)))
 
 
 _opened = lru_cache(maxsize=8)(Catalogue)
@@ -70,7 +68,7 @@ def _index(files: ShopFiles, folder: Path) -> None:
         after_prices = draws.getstate()
         for kind in KINDS:
             draws.setstate(after_prices)
-            _store_splits(_draw_goals(kind, draws, database, Judge(colours)), folder, kind)
+            _store_splits(_draw_goals(kind, draws, database, PurchaseGrader(colours)), folder, kind)
 
 
 def _store_products(
@@ -91,14 +89,14 @@ def _store_products(
 
 
 def _draw_goals(
-    kind: str, draws: random.Random, database: sqlite3.Connection, judge: Judge
+    kind: str, draws: random.Random, database: sqlite3.Connection, grader: PurchaseGrader
 ) -> Iterator[tuple[int, str | None]]:
     """Settle the price caps. Yields each goal's key and its product's split: None if it can't be won."""
     rows = database.execute("SELECT row FROM requests WHERE kind = ? ORDER BY row", (kind,)).fetchall()
     for (row,) in _counted(rows, f"Checking {kind} goals"):
         select = "SELECT record, requests FROM products JOIN requests USING (row) WHERE kind = ? AND row = ?"
         record, stored = map(json.loads, database.execute(select, (kind, row)).fetchone())
-        product, requests = Product(*record), [Request(*each) for each in stored]
+        product, requests = Product(*record), [ShopRequest(*each) for each in stored]
         caps = [draw_price_cap(product.price, draws) for _ in requests]
         database.execute(
             "UPDATE requests SET caps = ? WHERE kind = ? AND row = ?", (json.dumps(caps), kind, row)
@@ -109,8 +107,8 @@ def _draw_goals(
             goal = make_goal(product, requests, caps, number)
             attributes = tuple(goal.attributes)
             if attributes not in fits:
-                fits[attributes] = judge.score(goal._replace(options=[]), product, []) == 1
-            winnable = fits[attributes] and winning_options(goal, judge, names) is not None
+                fits[attributes] = grader.score(goal._replace(options=[]), product, []) == 1
+            winnable = fits[attributes] and winning_options(goal, grader, names) is not None
             yield row * GOALS_A_PRODUCT + number, split if winnable else None
 
 

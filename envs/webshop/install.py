@@ -13,41 +13,41 @@ from .files import COLOURS_URL, ShopFiles, catalogue_in, find_files
 from .goals import KINDS
 from .indexing import open_catalogue
 
+# The authors' Google Drive files are gone. This is a third party's copy, so the checksums decide what is kept.
+_HUB_COPY = (
+    "https://huggingface.co/datasets/YWZBrandon/webshop-data/resolve/ce990fff5aee388db2706f07820c578ab68e0453"
+)
 
-def _on_drive(name: str, drive_id: str, sha256: str) -> OfficialFile:
-    return OfficialFile(name, f"https://drive.google.com/uc?id={drive_id}", sha256)
+
+def _on_the_hub(name: str, sha256: str) -> OfficialFile:
+    return OfficialFile(name, f"{_HUB_COPY}/{name}", sha256)
 
 
-_HUMAN_REQUESTS = _on_drive(
+_HUMAN_REQUESTS = _on_the_hub(
     "items_human_ins.json",
-    "14Kb5SPBk_jfdLZ_CDBNitW98QLDlKR5O",
     "cf78667548a71786e1d9049c24b802e48e1084ad4bb021cae56ce1f6d96954a3",
 )
 _COLOUR_WORDS = OfficialFile("normalize.py", COLOURS_URL, sha256=None)  # the commit in its address pins it
 OFFICIAL_FILES = {  # in the order of ShopFiles
     "small": (
-        _on_drive(
+        _on_the_hub(
             "items_shuffle_1000.json",
-            "1EgHdxQ_YxqIQlvvq5iKlCrkEKR6-j0Ib",
             "30a4765c3a327af72d9a9a95a6b2486d516f0fa1d3ecd83681901ce82a21b269",
         ),
-        _on_drive(
+        _on_the_hub(
             "items_ins_v2_1000.json",
-            "1IduG0xl544V_A_jv3tHXC0kyFi7PnyBu",
             "f88a36314a397b53b3d9c3fa5878e5f7b26d35019a51ec83fbedeca61a948f6f",
         ),
         _HUMAN_REQUESTS,
         _COLOUR_WORDS,
     ),
     "full": (
-        _on_drive(
+        _on_the_hub(
             "items_shuffle.json",
-            "1A2whVgOO0euk5O13n2iYDM0bQRkkRduB",
             "2ef591d65df3af89e972ab72468eb82cbf124d876552d9f3678667edd620a6c8",
         ),
-        _on_drive(
+        _on_the_hub(
             "items_ins_v2.json",
-            "1s2j6NgHljiZzQNL3veZaAiyW_qDEgBNi",
             "1d36af476bdb8f82a5da62bd8acdabe54cd8de2fa84010d37da5c4890feb447e",
         ),
         _HUMAN_REQUESTS,

@@ -20,7 +20,7 @@ class Product(NamedTuple):
     attributes: list[str]  # hidden from the player
 
 
-class Request(NamedTuple):
+class ShopRequest(NamedTuple):
     """What someone asks for. A synthetic request has no options yet: it makes a goal of each combination."""
 
     text: str
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     options: list[str] | None
 
 
-class Goal(NamedTuple):
+class ShopGoal(NamedTuple):
     product: Product  # the one it was written for; others may satisfy it too
     text: str
     attributes: list[str]

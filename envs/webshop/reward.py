@@ -7,15 +7,15 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 from .nouns import NounFinder, plain_nouns
-from .records import Goal, Product, WantedOption
+from .records import Product, ShopGoal, WantedOption
 
 
 @dataclass(frozen=True, eq=False)
-class Judge:
+class PurchaseGrader:
     colours: Sequence[str]
     nouns: NounFinder = plain_nouns
 
-    def score(self, goal: Goal, bought: Product, chosen: Iterable[str]) -> float:
+    def score(self, goal: ShopGoal, bought: Product, chosen: Iterable[str]) -> float:
         """From 0 to 1. `chosen` holds the option values that were selected."""
         chosen = list(chosen)
         hits = (
@@ -38,10 +38,10 @@ class Judge:
 
 
 @lru_cache(maxsize=65_536)
-def _satisfies(judge: Judge, value: str, wanted: WantedOption) -> bool:
+def _satisfies(grader: PurchaseGrader, value: str, wanted: WantedOption) -> bool:
     def as_colour(option: WantedOption) -> str:
         # `in` finds part of a string but only a whole member of a pair, so "black2626" can miss itself.
-        return next((colour for colour in judge.colours if colour in option), str(option))
+        return next((colour for colour in grader.colours if colour in option), str(option))
 
     return alike(as_colour(value), as_colour(wanted))
 

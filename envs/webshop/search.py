@@ -14,7 +14,7 @@ from .analysis import count_terms
 _K1, _B = 0.9, 0.4  # the original's
 _BATCH = 2_000_000  # postings held in memory while indexing
 
-Span = tuple[int, int]  # where a term's postings start and stop
+Postings = tuple[int, int]  # where a term's postings start and stop
 
 
 class IndexWriter:
@@ -77,7 +77,7 @@ class IndexWriter:
 
 
 class Index:
-    def __init__(self, folder: Path, span_of: Callable[[str], Span | None]) -> None:
+    def __init__(self, folder: Path, span_of: Callable[[str], Postings | None]) -> None:
         self._documents, self._weights, self._tie_ranks = (
             np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
             for name in ("documents", "weights", "tie-ranks")

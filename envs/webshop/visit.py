@@ -4,13 +4,13 @@ import re
 
 from . import pages
 from .catalogue import Catalogue
-from .records import Goal, Product
+from .records import Product, ShopGoal
 
 _ACTION = re.compile(r"(search|click)\[(.+)\]")
 
 
 class Visit:
-    def __init__(self, catalogue: Catalogue, goal: Goal, page_size: int) -> None:
+    def __init__(self, catalogue: Catalogue, goal: ShopGoal, page_size: int) -> None:
         self.catalogue, self.goal, self.page_size = catalogue, goal, page_size
         self.bought = False
         self._start_over()

@@ -1,12 +1,15 @@
 import json
 import lzma
 from collections import Counter
+from itertools import permutations
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 from foresay.calls.bfcl import read_accepted
 from foresay.calls.call import Call
+from foresay.calls.items import Item, Progress
 from foresay.calls.matching import Accepted
 from foresay.calls.parsing import parse_call
 from foresay.calls.read import read_items
@@ -105,3 +108,27 @@ def test_every_disagreement_with_stes_saved_grades_has_its_cause(public_data):
         "call after Final Answer": 10,
         "judge rejected": 3,
     }
+
+
+def progress_after(accepted, calls):
+    progress = Progress(Item("only", "Do it.", (), tuple(accepted)))
+    for call in calls:
+        _, progress = progress.after(call)
+    return progress
+
+
+@given(st.lists(st.tuples(st.sets(st.integers(0, 2), min_size=1), st.integers(0, 2)), min_size=1, max_size=5))
+def test_calls_win_exactly_when_each_can_be_paired_with_an_accepted_one(drawn):
+    choices, written = zip(*drawn, strict=True)
+    accepted = [Accepted("f", {"x": sorted(each)}) for each in choices]
+    can_pair = any(all(map(set.__contains__, order, written)) for order in permutations(choices))
+    assert progress_after(accepted, [Call("f", {"x": x}) for x in written]).done == can_pair
+
+
+def test_a_later_reference_decides_which_of_two_equal_calls_was_meant():
+    accepted = [Accepted("f", {}), Accepted("f", {}), Accepted("g", {"x": ["$var2$"]})]
+    assert progress_after(accepted, [Call("f", {}), Call("g", {"x": "$var1$"}), Call("f", {})]).done
+
+
+def test_equal_calls_keep_one_assignment():
+    assert len(progress_after([Accepted("f", {})] * 30, [Call("f", {})] * 15).assignments) == 1

@@ -96,6 +96,62 @@ def test_nonsense_neither_wins_nor_raises(data):
         ("9*2", "18", False),
         (r"6 \times 3", "18", False),
         ("[0, 1]", "[0, 1)", False),
+        ("0.0000001", "0.0000004", False),
+        ("0", "0.0000004", False),
+        (r"\frac{1}{3^{71}}", r"\frac{1}{3^{70}}", False),
+        (r"\frac{x}{3^{71}}", r"\frac{x}{3^{70}}", False),
+        ("(1, 0.0000001)", "(1, 0.0000004)", False),
+        ("0.333333", r"\frac13", True),
+        ("0.33", r"\frac13", False),
+        ("0.30000000000000004", "0.3", True),
+        ("14", r"\pm 14", False),
+        ("14, -14", r"\pm 14", True),
+        ("k=4, 5, 6", "k=5, 6, 9", False),
+        ("9, 6, 5", "k=5, 6, 9", True),
+        ("x = (y-1)/2", "y = 2x+1", True),
+        ("0.00001", "1e-05", True),
+        ("1e-5", "0.00001", True),
+        (r"6.02 \times 10^{23}", "6.02e+23", True),
+        ("2e-1", r"2\cdot e - 1", True),
+        ("1969", "1969.0", True),
+        ("7 million", "7", False),
+        (r"7\text{ million}", "7", False),
+        ("$7.5 million", "7,500,000", True),
+        ("7 apples", "7", True),
+        ("7 more apples", "7", True),
+        ("60 km/h", "60", True),
+        ("9 cm^2", "9", True),
+        ("1/2 cup", r"\frac12", True),
+        ("5", r"5\text{ cm}", True),
+        ("18 or more", "18", False),
+        ("18 at most", "18", False),
+        ("3 squared", "3", False),
+        ("2 pi", "2", False),
+        ("2 x", "2", False),
+        ("2", "2xy", False),
+        ("2 pi", r"2\pi", True),
+        ("pi/6", r"\frac{\pi}{6}", True),
+        ("pi/5", r"\frac{\pi}{6}", False),
+        ("3*sqrt(5)", r"3\sqrt{5}", True),
+        ("2 + exp(4)", "e^{4}+2", True),
+        ("x**10 - 1", "x^{10}-1", True),
+        ("2**(1/3)", r"\sqrt[3]{2}", True),
+        ("log(2)", r"\ln 2", True),
+        ("3 + 2*I", "3+2i", True),
+        ("(-oo, 3)", r"(-\infty, 3)", True),
+        ("sqrt(2), -sqrt(2)", r"\pm\sqrt2", True),
+        ("2 1/2", "2.5", True),
+        ("2\N{SQUARE ROOT}2", r"\sqrt8", True),
+        ("\N{VULGAR FRACTION ONE HALF}", "0.5", True),
+        ("\N{POUND SIGN}1 000", "1000", True),
+        ("The answer is **18**.", "18", True),
+        ("eighteen", "18", True),
+        ("12.5%", "12.5", True),
+        ("50 percent", "0.5", True),
+        ("30 degrees", r"30^\circ", True),
+        ("Even", r"\text{even}", True),
+        ("seat", "east", False),
+        ("1:10", "3:30", False),
     ],
 )
 def test_answers_are_judged_by_value(answer, accepted, right):
@@ -124,13 +180,13 @@ def test_the_judge_works_in_a_thread_and_leaves_a_running_alarm_alone():
 def test_in_a_worker_code_runs_and_an_endless_answer_fails_rather_than_losing_the_episode(data):
     worker = Worker(EnvRecipe.find("maths", {"data": data}), timeout=120)
     try:
-        scenes = []
+        results = []
         for call in [("reset", "test", "half", 0), ("step", "python: 1/2"), ("step", f"answer: {TOWER}")]:
             worker.send(*call)
-            scenes.append(worker.receive())
+            results.append(worker.receive())
     finally:
         worker.close()
-    assert (scenes[1].text, scenes[2].over, scenes[2].success) == ("0.5", True, False)
+    assert (results[1].text, results[2].done, results[2].success) == ("0.5", True, False)
 
 
 def test_the_oracles_programs_reach_gsm8ks_answers(public_data):

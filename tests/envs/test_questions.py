@@ -13,7 +13,7 @@ from xopen import xopen
 
 from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
-from foresay.envs.questions import read_questions
+from foresay.envs.questions import read_questions, unread_files
 
 ROWS = [
     {"question": 'Who wrote "Faust", in 1808?', "answer": "Göthe"},
@@ -151,3 +151,42 @@ def test_xquad_splits_by_article_and_gsm8k_keeps_its_own_test(public_data):
     assert Counter(each.id.partition("/")[0] for each in gsm8k) == {"train": 2000, "test": 500}
     assert all((each.split == "test") == each.id.startswith("test/") for each in gsm8k)
     assert all(each.answers[0].replace(",", "").lstrip("-").isdigit() for each in gsm8k)
+
+
+@pytest.mark.parametrize(
+    ("cell", "answers"),
+    [
+        ("""['Paris', "Ville d'Paris"]""", ("Paris", "Ville d'Paris")),
+        ('["Paris", "Lut\\u00e8ce"]', ("Paris", "Lutèce")),
+        ("['Paris'\n 'Lutetia']", ("Paris", "Lutetia")),
+        ("{'text': array(['Paris'], dtype=object), 'answer_start': array([3])}", ("Paris",)),
+        ("[{'text': 'Paris', 'answer_start': 3}]", ("Paris",)),
+        ("[0, 1]", ("[0, 1]",)),
+        ("[sic]", ("[sic]",)),
+    ],
+)
+def test_a_list_that_a_data_frame_saved_into_a_cell_gives_each_answer(cell, answers, tmp_path):
+    table = as_table([{"question": "Where?", "golden_answers": cell}])
+    (question,) = read_questions(saved(tmp_path / "q.csv", table))
+    assert question.answers == answers
+
+
+def test_a_folder_is_read_whole_and_any_file_that_is_not_is_named(tmp_path):
+    (tmp_path / "test").mkdir()
+    for place, name in enumerate(["train.jsonl", "eval.jsonl", "extra.jsonl", "test/part-0.jsonl"]):
+        saved(tmp_path / name, as_lines(numbered(10, start=10 * place)))
+    for name in ("info.json", "more.xlsx", "README.md"):
+        saved(tmp_path / name, "{}")
+    splits = {int(each.answers[0]) - 1: each.split for each in read_questions(tmp_path)}
+    assert [splits[n] for n in range(40)] == [
+        split for split in ("train", "validation", "train", "test") for _ in range(10)
+    ]
+    [note] = unread_files(tmp_path)
+    assert note.endswith("are not read: info.json, more.xlsx.")
+
+
+def test_too_many_questions_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("foresay.envs.questions.MAX_QUESTIONS", 5)
+    assert len(read_questions(saved(tmp_path / "five.jsonl", as_lines(numbered(5))))) == 5
+    with pytest.raises(InputError, match=r"six.jsonl:6: this passes the limit of 5 questions"):
+        read_questions(saved(tmp_path / "six.jsonl", as_lines(numbered(6))))

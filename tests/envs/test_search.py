@@ -93,19 +93,19 @@ def test_a_corpus_beside_the_questions_is_searched_and_indexed_again_when_it_cha
     assert found(make(data / "towns.json", corpus=data / "corpus.csv"), "首都") == "[1] 东京是首都"
 
 
-def test_a_service_is_held_to_the_count_and_length_and_its_failure_loses_the_episode(data):
+def test_a_service_is_held_to_the_count_and_length_and_its_faults_are_named(data):
     options = {"data": data, "service": f"{__name__}:service", "results": 2, "passage_chars": 20}
     assert found(make(**options), "owls") == "[1] Page 0 on owls.\n[2] Page 1 on owls."
     assert "Page 0" not in found(make(**options, noise=1), "owls")
-    seat = EnvRunner(EnvRecipe.find("search", options))
-    for query, error in {"down": "ConnectionError: no route", "none": "list of strings"}.items():
-        seat.send("reset", "train", "7", 0)
-        seat.send("step", f"search: {query}")
-        with pytest.raises(EnvFailure, match=error):
-            seat.receive()
+    runner = EnvRunner(EnvRecipe.find("search", options))
+    for query, kind, error in [("down", EnvFailure, "no route"), ("none", InputError, "list of strings")]:
+        runner.send("reset", "train", "7", 0)
+        runner.send("step", f"search: {query}")
+        with pytest.raises(kind, match=error):
+            runner.receive()
 
 
-def test_the_manuals_service_plays_in_a_worker_and_loses_the_episode_once_it_is_down(data, monkeypatch):
+def test_the_manuals_service_plays_in_a_worker_and_reports_it_once_it_is_down(data, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "search-and-code.md").read_text()
     (data / "my_search.py").write_text(page.partition("```python\n")[2].partition("```")[0])
     (data / "hits").write_text(json.dumps([{"text": "Owls hoot."}]))
@@ -176,6 +176,19 @@ def test_nonsense_neither_wins_nor_raises(data):
         ("?", "%", False),
         ("Paris or Rome", "Paris", False),
         ("Tower", "Eiffel Tower", False),
+        ("1969", "1969.0", True),
+        ("1970", "[1969, 1970]", True),
+        ("0.00001", "1e-05", True),
+        ("7,000,000", "7 million", True),
+        ("Four", "4", True),
+        ("Jean Paul", "Jean-Paul", True),
+        ("Zurich", "Zürich", True),
+        ("3.1", "3.10", False),
+        ("1015", "10-15", False),
+        ("15", "1,5", False),
+        ("5", ".5", False),
+        ("C", "C++", False),
+        ("C#", "C++", False),
     ],
 )
 def test_answers_match_as_in_squad(answer, accepted, right):

@@ -4,7 +4,7 @@ import gymnasium
 import pytest
 
 from foresay.common.errors import InputError
-from foresay.envs.textworld.games import Recipe
+from foresay.envs.textworld.games import GameRecipe
 
 SMALL = {"quest_lengths": [1, 3], "rooms": 2, "objects": 4, "games": 2}
 
@@ -71,7 +71,7 @@ def test_splits_share_no_game():
 
 
 def test_a_folder_of_the_users_games_plays_and_a_broken_one_is_named(tmp_path):
-    story = Recipe(2, 4, 1, 0).story_file()
+    story = GameRecipe(2, 4, 1, 0).story_file()
     (tmp_path / "test").mkdir()
     for suffix in (".z8", ".json"):
         shutil.copy(story.with_suffix(suffix), tmp_path / "test" / f"my game{suffix}")

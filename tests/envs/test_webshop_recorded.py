@@ -8,8 +8,8 @@ from foresay.common.errors import InputError
 from foresay.envs.base import SPLITS
 from foresay.envs.webshop.env import WebShopEnv
 from foresay.envs.webshop.nouns import plain_nouns, spacy_nouns
-from foresay.envs.webshop.records import Goal
-from foresay.envs.webshop.reward import Judge
+from foresay.envs.webshop.records import ShopGoal
+from foresay.envs.webshop.reward import PurchaseGrader
 from tests.envs.samples import follow_oracle, own_cache, recorded  # noqa: F401
 
 
@@ -29,12 +29,12 @@ def rescored(data, shop, nouns=None):
         wish, options = case["goal"], case["goal"]["goal_options"]
         wanted, bought = (shop.product(shop.row_of(asin)) for asin in (wish["asin"], case["asin"]))
         options = list(options.items()) if isinstance(options, dict) else options
-        goal = Goal(wanted, wish["instruction_text"], wish["attributes"], options, wish["price_upper"])
+        goal = ShopGoal(wanted, wish["instruction_text"], wish["attributes"], options, wish["price_upper"])
         tagged = {wanted.title: case["goal_title_nouns"], bought.title: case["bought_title_nouns"]}
-        judge = Judge(shop.colours, nouns or tagged.__getitem__)
+        grader = PurchaseGrader(shop.colours, nouns or tagged.__getitem__)
         yield (
             case["reward"],
-            judge.score(goal, bought._replace(price=case["price"]), case["options"].values()),
+            grader.score(goal, bought._replace(price=case["price"]), case["options"].values()),
         )
 
 

@@ -13,7 +13,7 @@ import foresay
 from foresay.common.errors import InputError
 from foresay.envs.recipe import EnvRecipe
 from foresay.episodes.jsonl import read_episodes
-from foresay.episodes.records import LostEpisode
+from tests.toy import Treadmill
 
 WORKERS = {"compute.workers": True, "compute.batch_episodes": 4}
 FIRST_TEST_TASK = EnvRecipe.find("tests.toy:Doors", {}).make("test").task_ids[0]
@@ -47,9 +47,7 @@ def test_episodes_are_the_same_whatever_the_workers_and_the_batch(tiny_preset, t
 @pytest.mark.parametrize(
     ("fault", "error"), [("hang", "no answer in 2 s"), ("die", "exit code 3"), ("raise", "floor")]
 )
-def test_a_broken_worker_costs_one_episode_which_is_counted_and_not_scored(
-    tiny_preset, tmp_path, fault, error
-):
+def test_an_action_that_breaks_a_worker_fails_that_episode_and_no_other(tiny_preset, tmp_path, fault, error):
     env = {
         "env.name": "tests.toy:Faulty",
         "env.fault": fault,
@@ -57,13 +55,13 @@ def test_a_broken_worker_costs_one_episode_which_is_counted_and_not_scored(
         "compute.env_timeout": 2,
     }
     logged = {"env.log": str(tmp_path / "pids")}
-    lost, *rest = play(tiny_preset, tmp_path / "out.jsonl", env | logged | WORKERS, tasks=6, attempts=1)
-    assert isinstance(lost, LostEpisode)
-    assert error in lost.error
-    sound = play(tiny_preset, tmp_path / "sound.jsonl", {}, tasks=6, attempts=1)[1:]
-    assert [(e.steps, e.success) for e in rest] == [(e.steps, e.success) for e in sound]
+    broken, *rest = play(tiny_preset, tmp_path / "out.jsonl", env | logged | WORKERS, tasks=6, attempts=1)
+    first, *sound = play(tiny_preset, tmp_path / "sound.jsonl", {}, tasks=6, attempts=1)
+    assert (broken.success, broken.steps) == (False, first.steps[:1])
+    assert error in broken.error
+    assert [(e.steps, e.success, e.error) for e in rest] == [(e.steps, e.success, "") for e in sound]
     [run] = foresay.evaluate(tmp_path / "out.jsonl").runs.values()
-    assert (run.lost, run.episodes) == (1, 5)
+    assert (run.lost, run.episodes) == (0, 6)
     assert gone(tmp_path / "pids")
 
 
@@ -88,8 +86,19 @@ worker.receive()
 
 
 def test_training_stops_when_every_episode_is_lost(tiny_preset, tmp_path):
-    with pytest.raises(InputError, match=r"Every episode.*the floor gave way"):
-        foresay.train(tiny_preset, tmp_path, {"env.name": "tests.toy:Faulty", "env.fault": "raise"})
+    with pytest.raises(InputError, match=r"Every episode.*the hall is locked"):
+        foresay.train(tiny_preset, tmp_path, {"env.name": "tests.toy:Faulty", "env.fault": "reset"})
+
+
+def test_an_oracle_that_raises_shows_its_traceback(tiny_preset, tmp_path):
+    env = {"env.name": "tests.toy:Faulty", "env.fault": "oracle", "warmup.steps": 1}
+    with pytest.raises(InputError, match=r"(?s)Traceback.*in oracle.*KeyError: 'no map'"):
+        foresay.train(tiny_preset, tmp_path, env)
+
+
+def test_a_class_is_stored_by_its_name(tiny_preset, tmp_path):
+    run = foresay.train(tiny_preset, tmp_path, {"env.name": Treadmill, "train.iterations": 0})
+    assert run.settings().env.name == "tests.toy:Treadmill"
 
 
 def test_success_that_cannot_be_told_is_an_error(tiny_preset, tmp_path):
