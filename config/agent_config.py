@@ -25,7 +25,9 @@ class AgentConfig:
 
 
 def save_agent(folder: Path, policy: "Policy", dtype: str) -> None:
-    policy.model.save_pretrained(str(folder), save_embedding_layers=False)
+    from ..policy.loading import save_weights  # It imports torch, which reading a config doesn't need.
+
+    save_weights(policy.model, folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     agent_config = AgentConfig(policy.base.name_or_path, policy.prompt, policy.sampling, dtype)
     write_json(

@@ -5,7 +5,7 @@ Such an observation is a marker followed by the messages as JSON. Whatever comes
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -35,8 +35,7 @@ def encode_messages(messages: Sequence[Mapping[str, Any]]) -> str:
     """
     if not messages:
         raise InputError("An observation is an empty list of messages. Give at least one, or give text.")
-    checked = [asdict(_checked(message, number)) for number, message in enumerate(messages, 1)]
-    return _Encoded(_MARKER + json.dumps(checked, ensure_ascii=False))
+    return _encode([_checked(message, number) for number, message in enumerate(messages, 1)])
 
 
 def decode_messages(observation: str) -> tuple[Message, ...]:
@@ -60,12 +59,29 @@ def as_observation(given: str | Sequence[Mapping[str, Any]]) -> str:
     return given
 
 
+def join_messages(messages: Sequence[Message]) -> str:
+    """The inverse of `decode_messages`: one message from the user is plain text again."""
+    if len(messages) == 1 and messages[0].role == "user":
+        return as_observation(str(messages[0].content))
+    return _encode(messages)
+
+
+def map_text(observation: str, change: Callable[[str], str]) -> str:
+    """The observation with `change` applied to each message's text."""
+    messages = decode_messages(observation)
+    return join_messages([Message(each.role, change(each.content), change(each.name)) for each in messages])
+
+
 def observation_text(observation: str) -> str:
     """The observation for a person or a text model to read."""
     return "\n".join(
         message.content if message.role == "user" else f"[{message.role}] {message.content}"
         for message in decode_messages(observation)
     )
+
+
+def _encode(messages: Sequence[Message]) -> str:
+    return _Encoded(_MARKER + json.dumps(list(map(asdict, messages)), ensure_ascii=False))
 
 
 def _checked(message: Any, number: int) -> Message:

@@ -16,7 +16,7 @@ class Frame:
 
     opening: str = ACTION
     closing: str = END_ACTION
-    arguments: str = "arguments"  # the key that a call's arguments go under
+    arguments: str = "arguments"  # The key that a call's arguments go under.
 
     @property
     def end(self) -> str:
@@ -24,31 +24,65 @@ class Frame:
         return self.closing.strip() if self.closing.strip().startswith("<") else CONF
 
 
+@dataclass(frozen=True)
+class Thinking:
+    """What stands around reasoning: <think> tags, or a chat template's own markers, such as channel names."""
+
+    opening: str = THINK
+    closing: str = f"{END_THINK}\n"
+
+    @property
+    def end(self) -> str:
+        """The marker at which the reasoning is over."""
+        return self.closing.strip()
+
+    def in_think_tags(self, reply: str) -> str:
+        """The reply with <think> tags for these markers, so that records read the same for every model."""
+        return reply.replace(self.opening.strip(), THINK, 1).replace(self.end, END_THINK, 1)
+
+    def split(self, reply: str) -> tuple[str, str]:
+        """The reasoning and the answer of a reply in <think> tags, less the space that the markers bring."""
+        thought, closed, answer = reply.partition(END_THINK)
+        if not closed:
+            return "", reply
+        space_after_opening = self.opening[len(self.opening.rstrip()) :]
+        space_before_closing = self.closing[: self.closing.index(self.end)]
+        thought = thought.lstrip().removeprefix(THINK).removeprefix(space_after_opening)
+        return thought.removesuffix(space_before_closing), answer.lstrip()
+
+
 TAGS = Frame()
+THINK_TAGS = Thinking()
 
 
 @dataclass(frozen=True)
 class Reply:
-    action: str  # empty if there is none
+    action: str  # Empty if there is none.
     confidence: float | None
-    action_span: tuple[int, int] | None = None  # of the text between the action's tags
+    action_span: tuple[int, int] | None = None  # Where the text between the action's tags lies.
 
 
-def format_instructions(reasoning: bool, frame: Frame = TAGS) -> str:
+def format_instructions(reasoning: bool, frame: Frame = TAGS, single_turn: bool = False) -> str:
     opening = f"Think inside {THINK}{END_THINK}, then reply" if reasoning else "Reply"
+    if single_turn:
+        # Small models copy whatever stands between the tags, so nothing does.
+        return (
+            f"{opening} with the answer inside {frame.opening}{frame.closing}, and then {CONF}NN{END_CONF}. "
+            "NN, from 00 to 99, is the chance in percent that the answer is right."
+        )
     return (
         f"{opening} with {frame.opening}your next action{frame.closing}{CONF}NN{END_CONF}. NN, from 00 to 99, "
         "is the chance in percent that the whole episode ends in success, not that this one action works."
     )
 
 
-def parse_reply(text: str, frame: Frame = TAGS) -> Reply:
+def parse_reply(text: str, frame: Frame = TAGS, thinking: Thinking = THINK_TAGS) -> Reply:
     """The first action after the reasoning, and the first confidence after that action."""
-    answer = text.find(END_THINK)
-    if answer < 0 and text.lstrip().startswith(THINK):
-        return Reply("", None)  # cut off while reasoning: any tags so far are only musings
+    answer = text.find(thinking.end)
+    if answer < 0 and text.lstrip().startswith(thinking.opening.strip()):
+        return Reply("", None)  # It was cut off while reasoning, so any tags so far are only drafts.
     tag = frame.opening.strip()
-    opening = text.find(tag, answer + len(END_THINK) if answer >= 0 else 0)
+    opening = text.find(tag, answer + len(thinking.end) if answer >= 0 else 0)
     closing = text.find(frame.end, opening) if opening >= 0 else -1
     if closing < 0:
         return Reply("", _confidence(text, max(answer, 0)))

@@ -13,13 +13,13 @@ Role = Literal["reasoning", "action", "tag", "number"]
 class Choice:
     """A token that the model chose. Forced tokens have no such record, and so earn no credit."""
 
-    index: int  # in the reply
+    index: int  # Its place in the reply.
     role: Role
-    logprob: float  # in the distribution that it was drawn from
-    entropy: float  # of that distribution
-    options: tuple[int, ...] | None = None  # the tokens allowed here; None for the whole vocabulary
-    values: tuple[float, ...] = ()  # in a number: the confidence that each option stands for
-    logprobs: tuple[float, ...] = ()  # in a number: of each option
+    logprob: float  # In the distribution that it was drawn from.
+    entropy: float  # Of that distribution.
+    options: tuple[int, ...] | None = None  # The tokens allowed here, or None for the whole vocabulary.
+    values: tuple[float, ...] = ()  # In a number: the confidence that each option stands for.
+    logprobs: tuple[float, ...] = ()  # In a number: the logprob of each option.
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Turn:
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     choices: tuple[Choice, ...]
-    kv: Any = field(default=None, compare=False)  # the policy's handle on states that an update can reuse
+    kv: Any = field(default=None, compare=False)  # A handle on cached states that an update can reuse.
 
 
 @dataclass(frozen=True)
 class Attempt:
     episode: Episode
-    turns: tuple[Turn, ...]  # one for each of the episode's steps
-    signals: tuple[Signals | None, ...] = ()  # likewise; None where there are none
+    turns: tuple[Turn, ...]  # One for each of the episode's steps.
+    signals: tuple[Signals | None, ...] = ()  # One for each step too, or None where a step has none.
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,32 @@
-"""Loading a chat model to train, with a LoRA adapter on it or whole."""
+"""Loading a chat model to train, with a LoRA adapter on it or whole, and saving it again."""
 
 import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import (
+    MODEL_TYPE_TO_PEFT_MODEL_MAPPING,
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+)
 from peft.tuners.lora import LoraLayer
-from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mxfp4Config, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging as transformers_logging
 
 from ..common.digests import file_digest, short_digest
 from ..common.errors import InputError, did_you_mean
+from .decoding.template import ChatTemplate
+from .merging import merge_adapter
 from .settings import ModelSettings
 
 Model = PeftModel | PreTrainedModel
@@ -21,6 +34,7 @@ Model = PeftModel | PreTrainedModel
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _HASHED_WHOLE = 2**28  # Bytes. Of larger weights, only samples are hashed.
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # For each tensor.
+_LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, KeyError, TypeError, SafetensorError)
 _PRESET_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Qwen/Qwen2.5-1.5B-Instruct",
@@ -29,9 +43,13 @@ _PRESET_MODELS = (
 
 
 def load_tokenizer(settings: ModelSettings) -> Any:
-    """Reads no weights, so it also serves as the quick check that the model's settings are usable."""
+    """The model's tokenizer. It holds no weights in memory, so it also serves as the early check of a model.
+
+    Raises:
+        InputError: If the chat template is unusable, or the model or its adapter would not load whole.
+    """
     try:
-        AutoConfig.from_pretrained(settings.name)
+        config = AutoConfig.from_pretrained(settings.name)
         tokenizer = AutoTokenizer.from_pretrained(settings.name)
     except (OSError, ValueError) as error:
         raise InputError(
@@ -44,6 +62,9 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         is_whole(settings.adapter) or Path(settings.adapter, ADAPTER_WEIGHTS).is_file()
     ):
         raise InputError(f"model.adapter: {settings.adapter} has no {ADAPTER_WEIGHTS}. Name a LoRA folder.")
+    ChatTemplate(tokenizer, reasoning=False)
+    if _quantization(config, settings) is None:  # Quantized weights can't be loaded without a real device.
+        _load(settings, torch.device("meta"), torch.float32)
     return tokenizer
 
 
@@ -65,18 +86,97 @@ def is_whole(folder: str | None) -> bool:
 
 
 def load_model(settings: ModelSettings, device: torch.device, seed: int = 0) -> Model:
+    """The model to train or play.
+
+    Args:
+        settings: Which model and adapter, and whether LoRA or every weight is trained.
+        device: Where the weights go.
+        seed: Decides the first values of a new adapter.
+    """
+    model = _load(settings, device, choose_dtype(settings, device))
+    if is_whole(settings.adapter):
+        model.name_or_path = settings.name  # Gates and estimators know it by that name and its digest.
+        return model
+    if settings.tuning == "full":
+        return (merge_adapter(model) if isinstance(model, PeftModel) else model).requires_grad_()
+    return model if isinstance(model, PeftModel) else adapt(model, settings, seed)
+
+
+def save_weights(model: Model, folder: Path) -> None:
+    """Save the adapter with all that it was loaded with, or the whole model if it has no adapter."""
+    if isinstance(model, PeftModel):
+        model.save_pretrained(str(folder), save_embedding_layers=getattr(model, "brings_embeddings", False))
+    else:
+        model.save_pretrained(str(folder))
+
+
+def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> Model:
+    """All that the settings' folders hold. transformers would fill any gap with random weights."""
     whole = is_whole(settings.adapter)
-    base = AutoModelForCausalLM.from_pretrained(
-        str(settings.adapter) if whole else settings.name,
-        dtype=choose_dtype(settings, device),
-        device_map=device,
-    )
-    if whole:
-        base.name_or_path = settings.name  # gates and estimators know it by that name and its digest
-        return base
-    if settings.tuning == "lora":
-        return adapt(base, settings, seed)
-    return (adapt(base, settings).merge_and_unload() if settings.adapter else base).requires_grad_()
+    source = str(settings.adapter) if whole else settings.name
+    place = f"{'model.adapter' if whole else 'model.name'}: {source}"
+    with _loading(place):
+        packed = _quantization(AutoConfig.from_pretrained(source), settings) == "mxfp4"
+        base, report = AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype=dtype,
+            device_map=device,
+            use_kernels=False,  # transformers would fetch kernels from the Hub, chosen for inference alone.
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+            **({"quantization_config": Mxfp4Config(dequantize=True)} if packed else {}),
+        )
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    fix = "Download or save the model again, with the config.json that belongs to it."
+    _require_whole(place, report["missing_keys"], report["unexpected_keys"], misshapen, fix)
+    # The warm start's loss needs the Trainer's count of tokens, which Gemma 4 declines for its own loss.
+    base.accepts_loss_kwargs = True
+    return adapt(base, settings) if settings.adapter and not whole else base
+
+
+def _quantization(config: Any, settings: ModelSettings) -> str | None:
+    """How the checkpoint is quantized, if it is. Methods that pass no gradient on are refused."""
+    described = getattr(config, "quantization_config", None)
+    if not described:
+        return None
+    method = str(described.get("quant_method", "bitsandbytes"))
+    if method != "mxfp4" and (method, settings.tuning) != ("bitsandbytes", "lora"):
+        raise InputError(
+            f"model.name: {settings.name} is quantized with {method}, and model.tuning={settings.tuning!r} "
+            "can't train that. Name the model's unquantized version."
+        )
+    return method
+
+
+@contextmanager
+def _loading(place: str) -> Iterator[None]:
+    """Turn a library's failure to load into a message. Its own report would only repeat ours."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
+            yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except _LOADING_ERRORS as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{place} can't be loaded: {cause} Check that it is complete and the right one."
+        ) from error
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+def _require_whole(
+    place: str, missing: Collection[str], unused: Collection[str], misshapen: Collection[str], fix: str
+) -> None:
+    faults = {"are missing": missing, "have no place in the model": unused, "have another shape": misshapen}
+    found = [
+        f"{len(names)} weights {fault}, such as {min(names)}" for fault, names in faults.items() if names
+    ]
+    if found:
+        raise InputError(f"{place} doesn't load whole: {'; '.join(found)}. {fix}")
 
 
 def base_of(model: Model) -> Any:
@@ -86,17 +186,48 @@ def base_of(model: Model) -> Any:
 def adapt(base: PreTrainedModel, settings: ModelSettings, seed: int = 0) -> PeftModel:
     """The model with a trainable adapter: the one that the settings name, or a new one that changes nothing."""
     if settings.adapter:
-        model = PeftModel.from_pretrained(
-            base, settings.adapter, is_trainable=True, torch_device=str(base.device)
-        )
+        model = _load_adapter(base, settings.adapter)
     else:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             model = cast(PeftModel, get_peft_model(base, _lora_config(base, settings)))
     for module in model.modules():
         if isinstance(module, LoraLayer):
-            module.cast_input_dtype_enabled = False  # under `precision`, it would only be cast back
+            module.cast_input_dtype_enabled = False  # Under `precision`, it would only be cast back.
     return model.eval()
+
+
+def _load_adapter(base: PreTrainedModel, folder: str) -> PeftModel:
+    """PEFT's own `from_pretrained` would leave an adapter blank where its keys don't fit, and only warn."""
+    place = f"model.adapter: {folder}"
+    with _loading(place):
+        config = PeftConfig.from_pretrained(folder)
+        if not isinstance(config, LoraConfig) or config.peft_type != "LORA" or config.alora_invocation_tokens:
+            raise InputError(
+                f"{place} is not a plain LoRA adapter, the only kind that a policy can start from."
+            )
+        config.inference_mode = False
+        model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(str(config.task_type), PeftModel)(base, config)
+        on_meta = (
+            base.device.type == "meta"
+        )  # Nothing can be copied into such weights, only put in their place.
+        report = model.load_adapter(
+            folder,
+            model.active_adapter,
+            is_trainable=True,
+            torch_device="cpu" if on_meta else str(base.device),
+            low_cpu_mem_usage=on_meta,
+        )
+    fix = f"Name an adapter that was trained on {base.name_or_path}, loaded with AutoModelForCausalLM."
+    # PEFT saves a fully trained head twice, and loads one of the copies.
+    unused = [key for key in report.unexpected_keys if ".modules_to_save." not in key]
+    _require_whole(place, report.missing_keys, unused, (), fix)
+    with safe_open(Path(folder, ADAPTER_WEIGHTS), "pt") as stored:
+        beyond_lora = set(stored.offset_keys()) - set(
+            get_peft_model_state_dict(model, save_embedding_layers=False)
+        )
+    model.brings_embeddings = bool(beyond_lora)  # type: ignore
+    return model
 
 
 def precision(model: Any) -> torch.autocast:

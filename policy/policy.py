@@ -1,4 +1,4 @@
-"""The served policy: it answers many conversations at once."""
+"""A local model as a policy: it answers many conversations at once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..common.errors import InputError
 from ..episodes.records import Provenance
@@ -14,7 +15,7 @@ from ..episodes.turns import Turn
 from .decoding.chat import Chat, Context
 from .decoding.grammar import Draft, Grammar, Writer
 from .decoding.prompt import Prompt
-from .decoding.sampling import SampledToken, SampleRequest
+from .decoding.sampling import SampledToken, SampleRequest, restrict_head
 from .decoding.tools import split_tools
 from .engine.cache import KVHandle
 from .engine.network import Network, PlainNetwork
@@ -24,7 +25,7 @@ from .loading import Model, adapter_digest, base_of
 from .sampler import Continuation, LocalSampler, Sampler
 from .settings import SamplingSettings
 
-_TAG_ROOM = 32  # tokens for the tags and the number
+_TAG_ROOM = 32  # Tokens kept free for the tags and the number.
 
 
 @dataclass
@@ -38,7 +39,7 @@ class _Writing:
     draft: Draft
     writer: Writer
     kv: KVHandle | None
-    question: SampleRequest = field(init=False)
+    pending: SampleRequest = field(init=False)  # The draw that the writer is waiting for.
 
     @property
     def tokens(self) -> np.ndarray:
@@ -46,15 +47,15 @@ class _Writing:
 
     def continuation(self) -> Continuation:
         uniform = self.request.rng.random()
-        return Continuation(self.tokens, self.scripted_question(), uniform, self.request.greedy, self.kv)
+        return Continuation(self.tokens, self.scripted_request(), uniform, self.request.greedy, self.kv)
 
-    def scripted_question(self) -> SampleRequest:
+    def scripted_request(self) -> SampleRequest:
         if len(self.draft.tokens) >= len(self.request.script):
-            return self.question
+            return self.pending
         token = self.request.script[len(self.draft.tokens)]
-        if self.question.options and token not in self.question.options:
+        if self.pending.options and token not in self.pending.options:
             raise InputError("This policy can't write a recorded reply. Name the run that recorded it.")
-        return replace(self.question, scripted=token)
+        return replace(self.pending, scripted=token)
 
 
 class Policy:
@@ -77,15 +78,23 @@ class Policy:
             sampling.context_tokens, getattr(config, "max_position_embeddings", sampling.context_tokens)
         )
         reply_room = sampling.reasoning_tokens + sampling.reply_tokens + _TAG_ROOM
-        self.chat = Chat(tokenizer, limit - reply_room, reasoning=sampling.reasoning_tokens > 0)
+        stops = getattr(self.base.generation_config, "eos_token_id", None)
+        stops = [stops] if isinstance(stops, int) else stops or []
+        self.chat = Chat(tokenizer, limit - reply_room, sampling.reasoning_tokens > 0, stops)
         self.grammar = Grammar(self.chat, sampling, prompt.frame)
 
     @cached_property
     def network(self) -> Network:
         """Made on first use, since it takes over the model's attention, and the warm start needs the model's own."""
         if is_packable(self.base):
-            return PackedNetwork(self.model, self._batch_tokens, self._cuda_graphs)
-        return PlainNetwork(self.model, self._batch_tokens)
+            network = PackedNetwork(self.model, self._batch_tokens, self._cuda_graphs)
+        else:
+            network = PlainNetwork(self.model, self._batch_tokens)
+        rows = torch.arange(len(self.base.get_output_embeddings().weight))
+        unused = ~torch.isin(rows, torch.tensor(list(self.chat.tokenizer.get_vocab().values())))
+        if unused.any():  # Rollouts and updates both take their logits from this head.
+            network.head = restrict_head(network.head, unused.to(network.device))  # type: ignore
+        return network
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -99,10 +108,12 @@ class Policy:
     def ask(
         self, context: Context, observation: str, admissible: Sequence[str] | None, steps_left: int
     ) -> Context:
+        """The context with an observation added, ready for the model's reply."""
         if self.prompt.frame != TAGS and not context.messages:
             tools, observation = split_tools(observation)
             context = replace(context, tools=tools)
-        message = self.prompt.message(observation, admissible, steps_left, first=not context.messages)
+        first = not context.messages
+        message = self.prompt.message(observation, admissible, steps_left, first, self.chat.escape)
         return self.chat.ask(context, message)
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
@@ -113,7 +124,7 @@ class Policy:
             unfinished = []
             for reply, token in zip(writing, drawn, strict=True):
                 try:
-                    reply.question = reply.writer.send(token)
+                    reply.pending = reply.writer.send(token)
                     unfinished.append(reply)
                 except StopIteration:
                     yield reply.index, self._finish(reply)
@@ -141,4 +152,6 @@ class Policy:
         for_update = reply.kv if self.network.frozen or self.network.tapped else None
         turn = Turn(reply.asked.tokens, tokens, tuple(reply.draft.choices), for_update)
         step = request.step(context.messages[-1], tokens, self.prompt.frame)
+        action = step.action if reply.draft.action is None else reply.draft.action
+        step = replace(step, action=action, prompt_cut=reply.asked.cut, reply_cut=reply.draft.cut)
         return Answer(step, turn, context, asked=reply.asked)

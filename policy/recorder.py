@@ -21,7 +21,7 @@ from .exchange import Answer, Request
 from .loading import precision
 from .policy import Policy
 
-_LENS_ROWS = 256  # at a time, since each has logits over the whole vocabulary
+_LENS_ROWS = 256  # Rows at a time, since each has logits over the whole vocabulary.
 
 
 class Recorder:
@@ -43,7 +43,7 @@ class Recorder:
         self._find_fields = find_fields
         self.layers = tuple(layers or [2 * depth // 3]) if "hidden" in kinds else ()
         policy.network.tap(range(depth) if "lens" in kinds else self.layers)
-        self.seconds: Counter[str] = Counter()  # spent on each kind
+        self.seconds: Counter[str] = Counter()  # The time spent on each kind of signal.
 
     def provenance(self, env: str = "", split: str = "") -> Provenance:
         return self.policy.provenance(env, split)
@@ -61,7 +61,7 @@ class Recorder:
         found: list[dict[str, Any]] = [
             {"action": a.step.action, "stated": a.step.confidence} for a in answers
         ]
-        takers = {
+        readers = {
             "logprobs": lambda: [self._logprobs(answer.turn) for answer in answers],
             "hidden": lambda: [self._hidden(answer) for answer in answers],
             "lens": lambda: self._lens(answers),
@@ -70,7 +70,7 @@ class Recorder:
         }
         for kind in self._kinds if answers else ():
             with self._timing(kind):
-                found = [so_far | taken for so_far, taken in zip(found, takers[kind](), strict=True)]
+                found = [so_far | taken for so_far, taken in zip(found, readers[kind](), strict=True)]
         return [Signals(**fields) for fields in found]
 
     def _logprobs(self, turn: Turn) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class Recorder:
         if not self._find_fields(answer.step.action):
             return {}
         prefixes = [chat.decode(reply[:count]) for count in range(len(reply) + 1)]
-        places = field_tokens(prefixes, self.policy.prompt.frame, self._find_fields)
+        places = field_tokens(prefixes, self.policy.prompt.frame, self._find_fields, chat.template.thinking)
         edges = [edge for tokens in places.values() for edge in (tokens.start, tokens.stop)]
         states = iter(self._states(answer, edges) if self.layers else ())
         fields = {}
@@ -131,7 +131,7 @@ class Recorder:
 
     def _agreement(self, requests: list[Request], answers: list[Answer]) -> list[dict[str, Any]]:
         again = [
-            # Spawning leaves the episode's own stream of luck as it was.
+            # Spawning leaves the episode's own random stream as it was.
             replace(
                 request,
                 context=replace(request.context, kv=answer.context.kv),

@@ -1,22 +1,23 @@
 """Someone else's model, behind an OpenAI-compatible endpoint."""
 
-import math
+import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..common.errors import InputError
-from ..episodes.records import Provenance
-from ..episodes.reply import CONF, Frame, parse_reply
-from ..episodes.signals import Signals
+from ..episodes.messages import Message, join_messages
+from ..episodes.records import Provenance, Step
 from ..episodes.turns import Turn
-from .decoding.alignment import FindFields, field_tokens
-from .decoding.chat import Context, as_roles
+from .decoding.alignment import FindFields
+from .decoding.chat import Context
 from .decoding.prompt import Prompt
+from .decoding.roles import to_api_messages, to_messages
+from .decoding.server_logprobs import read_likeliest_number, read_signals
 from .exchange import Answer, NoAnswer, Request
 from .settings import SamplingSettings
 
@@ -25,13 +26,36 @@ try:
 except ImportError as error:
     raise InputError('Playing against a server needs its client. Run: pip install ".[server]"') from error
 
-KEY_VARIABLE = "FORESAY_API_KEY"  # not OpenAI's own, whose key would then go to any address that is named
+log = logging.getLogger(__name__)
+
+KEY_VARIABLE = "FORESAY_API_KEY"  # Not OpenAI's own, whose key would then go to any address that is named.
 _RETRIES = 4
 _TIMEOUT = 300.0
-_ALTERNATIVES = 20  # the most that OpenAI's API gives
+_ALTERNATIVES = 20  # The most that OpenAI's API gives.
+_REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
+# How a request can be changed for a server that refuses it, in the order in which they are tried:
+# the words in a refusal that call for the change, and what the user is told.
+_ADAPTATIONS = {
+    "max_completion_tokens": ("max_tokens", "takes max_completion_tokens in place of max_tokens"),
+    "top_logprobs=5": ("logprobs", "lists at most 5 alternatives for a token"),
+    "no top_logprobs": (
+        "logprobs",
+        "lists no alternatives, so the confidence is the drawn number, not the likeliest",
+    ),
+    "no logprobs": (
+        "logprobs",
+        "gives no logprobs, so the confidence is the drawn number, not the likeliest",
+    ),
+    "no top_p": ("top_p", "refuses top_p, so its own applies"),
+    "no temperature": ("temperature", "refuses the temperature, so its own applies"),
+    "no seed": ("seed", "refuses a seed, so its replies can't be repeated"),
+    "no system role": ("system", "has no system role, so the system prompt opens the user's message"),
+}
 
 
 class ServerPolicy:
+    """Plays through the chat endpoint at `url`, with at most `concurrency` requests in flight."""
+
     def __init__(
         self,
         url: str,
@@ -53,143 +77,159 @@ class ServerPolicy:
         self._model, self._prompt, self._concurrency = model, prompt, concurrency
         self._find_fields = find_fields
         self._sampling = sampling.model_copy(update={"constrained": False})
-        self._logprobs: dict[str, Any] = {"logprobs": True, "top_logprobs": _ALTERNATIVES}
-        self._check()
+        self._adaptations: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._adapt_to_server()
 
     def provenance(self, env: str = "", split: str = "") -> Provenance:
-        return Provenance(self._model, self._prompt.digest, self._sampling.model_dump(), env, split)
+        """Adaptations change what a confidence means, so a gate is bound to them."""
+        adapted = {"server": sorted(self._adaptations)} if self._adaptations else {}
+        return Provenance(self._model, self._prompt.digest, self._sampling.model_dump() | adapted, env, split)
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer | NoAnswer]]:
         threads = ThreadPoolExecutor(self._concurrency)
         try:
             pending = {threads.submit(self._answer, request): index for index, request in enumerate(requests)}
             for future in as_completed(pending):
-                yield pending[future], future.result()
+                answer, faults = future.result()
+                if isinstance(answer, Answer):
+                    self._report(answer.step, faults)
+                yield pending[future], answer
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _check(self) -> None:
-        """One short request, which shows a wrong address, key or name, and whether logprobs may be asked for."""
+    def _adapt_to_server(self) -> None:
+        """Find the least change to our requests that the server takes, and see which logprobs it then gives."""
+        while isinstance(choice := self._probe(), Exception):
+            self._adaptations.add(self._adaptation_for(choice))
+        if len(self._adaptations) > 1:  # A vague refusal may have led to changes that weren't needed.
+            for name in [name for name in reversed(_ADAPTATIONS) if name in self._adaptations]:
+                self._adaptations.remove(name)
+                if isinstance(without := self._probe(), Exception):
+                    self._adaptations.add(name)
+                else:
+                    choice = without
+        if not any(token.top_logprobs for token in _tokens_of(choice)):
+            self._adaptations -= {"top_logprobs=5", "no top_logprobs"}
+            self._adaptations.add("no top_logprobs" if _tokens_of(choice) else "no logprobs")
+        for name in sorted(self._adaptations):
+            log.warning(f"The server {_ADAPTATIONS[name][1]}. The episodes' provenance records this.")
+
+    def _probe(self, tokens: int = 1) -> Any:
+        """The server's reply to a greeting, or its error, which also shows a wrong address, key or name."""
+        system = [Message("system", self._prompt.system)] if self._prompt.system else []
         try:
-            self._complete(("Hello.",), seed=0, tokens=1)
+            outcome = self._complete((join_messages([*system, Message("user", "Hello.")]),), 0, tokens)
+            too_short = not outcome.message.content and not _tokens_of(outcome)
         except openai.OpenAIError as error:
-            if self._logprobs and isinstance(error, openai.BadRequestError | openai.UnprocessableEntityError):
-                self._logprobs = {}
-                return self._check()
+            outcome, too_short = error, "limit was reached" in _words_of(error)
+        # A model that reasons first has nothing to show after one token.
+        return self._probe(self._reply_room) if too_short and tokens < self._reply_room else outcome
+
+    def _adaptation_for(self, error: Exception) -> str:
+        """The next change to try: one that the refusal names, or else any that only leaves something out."""
+        untried = [name for name in _ADAPTATIONS if name not in self._adaptations]
+        named = [name for name in untried if _ADAPTATIONS[name][0] in _words_of(error).lower()]
+        candidates = named or [name for name in untried if name != "max_completion_tokens"]
+        if not candidates or not isinstance(error, _REFUSALS):
             raise InputError(
                 f"{self._client.base_url} gave no answer as {self._model!r}: {self._describe(error)} "
                 f"Check --server, model.name and {KEY_VARIABLE}."
-            ) from None
+            )
+        return candidates[0]
 
-    def _answer(self, request: Request) -> Answer | NoAnswer:
-        history = request.context.messages
+    @property
+    def _reply_room(self) -> int:
+        return self._sampling.reasoning_tokens + self._sampling.reply_tokens
+
+    def _answer(self, request: Request) -> tuple[Answer | NoAnswer, list[str]]:
+        """The answer, and whatever is wrong with it."""
+        earlier, cut = request.context.messages, request.context.cut
         message = self._prompt.message(
-            request.observation, request.admissible, request.steps_left, not history
+            request.observation, request.admissible, request.steps_left, not earlier
         )
-        messages, seed = (*history, message), int(request.rng.integers(2**31))
+        history, seed = (*earlier, message), int(request.rng.integers(2**31))
         while True:
             try:
-                choice = self._complete(
-                    messages,
-                    seed,
-                    self._sampling.reasoning_tokens + self._sampling.reply_tokens,
-                    request.greedy,
-                )
+                choice = self._complete(history, seed, self._reply_room, request.greedy)
                 break
             except openai.OpenAIError as error:
                 too_long = isinstance(error, openai.BadRequestError) and "context" in str(error.body).lower()
-                if not too_long or len(messages) <= 3:
-                    return NoAnswer(self._describe(error))
-                messages = (
-                    messages[:2] + messages[2 + 2 * (len(messages) // 4) :]
-                )  # the task and the latest turns
+                if not too_long or len(history) <= 3:
+                    return NoAnswer(self._describe(error)), []
+                # Keep the task, its reply and the later half of the turns.
+                history, cut = history[:2] + history[2 + 2 * (len(history) // 4) :], True
 
-        reply = choice.message.content or ""
-        frame = self._prompt.frame
-        step = request.step(reply, frame=frame)
-        tokens = (choice.logprobs and choice.logprobs.content) or []
-        signals = _signals(tokens, frame)
-        if step.confidence is not None and (likeliest := _likeliest_number(tokens, frame)) is not None:
-            step = replace(step, confidence=likeliest)
-        if signals:
-            written = self._find_fields(step.action)
-            fields = _fields(tokens, frame, self._find_fields) if written else {}
-            fields = fields if fields.keys() == written.keys() else {}  # its tokens spell another reply
-            signals = replace(signals, action=step.action, stated=step.confidence, fields=fields)
-        return Answer(step, Turn((), (), ()), Context((*messages, reply)), signals)
-
-    def _complete(self, messages: tuple[str, ...], seed: int, tokens: int, greedy: bool = False) -> Any:
-        completion = self._client.chat.completions.create(
-            model=self._model,
-            messages=as_roles(messages),
-            temperature=0 if greedy else self._sampling.temperature,
-            max_tokens=tokens,
-            seed=seed,
-            **self._logprobs,
+        reply, frame, tokens = choice.message.content or "", self._prompt.frame, _tokens_of(choice)
+        step = replace(
+            request.step(reply, frame=frame), prompt_cut=cut, reply_cut=choice.finish_reason == "length"
         )
-        if not getattr(completion, "choices", None):
+        faults = _faults_of(step)
+        if step.confidence is not None and not self._adaptations & {"no logprobs", "no top_logprobs"}:
+            if (likeliest := read_likeliest_number(tokens, step, frame)) is None:
+                faults.append("have logprobs that don't show the likeliest number, so the drawn one stands")
+            else:
+                step = replace(step, confidence=likeliest)
+        signals = read_signals(tokens, step, frame, self._find_fields)
+        asked = Context(history, cut=cut)
+        return Answer(
+            step, Turn((), (), ()), replace(asked, messages=(*history, reply)), signals, asked
+        ), faults
+
+    def _report(self, step: Step, faults: list[str]) -> None:
+        """Warn of each fault at its first reply, and again at its 10th, its 100th and so on."""
+        self._counts.update(["replies", *faults])
+        for fault in faults:
+            if str(self._counts[fault]).rstrip("0") == "1":
+                share = f"{self._counts[fault]} of the server's {self._counts['replies']} replies so far"
+                log.warning(f"{share} {fault}. The latest: {step.reply!r:.200}")
+
+    def _complete(self, history: tuple[str, ...], seed: int, tokens: int, greedy: bool = False) -> Any:
+        adapted = self._adaptations
+        options: dict[str, Any] = {
+            "temperature": 0 if greedy else self._sampling.temperature,
+            "top_p": 1,  # vLLM would otherwise apply the one in the model's generation config.
+            "seed": seed,
+        }
+        options = {name: value for name, value in options.items() if f"no {name}" not in adapted}
+        options["max_completion_tokens" if "max_completion_tokens" in adapted else "max_tokens"] = tokens
+        if "no logprobs" not in adapted:
+            options["logprobs"] = True
+            if "no top_logprobs" not in adapted:
+                options["top_logprobs"] = 5 if "top_logprobs=5" in adapted else _ALTERNATIVES
+        # The API takes a tool's result only after a structured call, and our calls are text.
+        messages: Any = to_api_messages(
+            to_messages(history, [] if "no system role" in adapted else ["system"])
+        )
+        completion = self._client.chat.completions.create(model=self._model, messages=messages, **options)
+        if not getattr(completion, "choices", None) or completion.choices[0].message is None:
             raise openai.OpenAIError("its response holds no reply.")
         return completion.choices[0]
 
     def _describe(self, error: Exception) -> str:
-        text = f"{type(error).__name__}: {error} {getattr(error, 'body', None) or ''}".strip()
+        text = f"{type(error).__name__}: {_words_of(error)}"
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
-            return "the key was refused."  # such a message often quotes part of it
+            return "the key was refused."  # Such a message often quotes part of the key.
         return (text.replace(self._key, "[key]") if self._key else text)[:300]
 
 
-def _signals(tokens: Sequence[Any], frame: Frame) -> Signals | None:
-    """The logprobs of the reasoning and the action. Entropies are over the alternatives that the server lists."""
-    span = parse_reply("".join(token.token for token in tokens), frame).action_span
-    if span is None:
-        return None
-    kept = [
-        (token, end > span[0])
-        for token, end in zip(tokens, accumulate(len(token.token) for token in tokens), strict=True)
-        if end <= span[0] - len(frame.opening.strip()) or (end > span[0] and end - len(token.token) < span[1])
-    ]
-    return Signals(
-        logprobs=tuple(token.logprob for token, _ in kept),
-        entropies=tuple(
-            -sum(math.exp(a.logprob) * a.logprob for a in token.top_logprobs or ()) for token, _ in kept
-        ),
-        in_action=tuple(in_action for _, in_action in kept),
-    )
+def _words_of(error: Exception) -> str:
+    return f"{error} {getattr(error, 'body', None) or ''}".strip()
 
 
-def _fields(tokens: Sequence[Any], frame: Frame, find: FindFields) -> dict[str, Signals]:
-    """By bytes, since a token that holds part of a character has no text of its own."""
-    pieces = (bytes(token.bytes) if token.bytes else token.token.encode() for token in tokens)
-    prefixes = [prefix.decode(errors="replace") for prefix in accumulate(pieces, initial=b"")]
-    return {
-        name: Signals(
-            logprobs=tuple(tokens[place].logprob for place in places), in_action=(True,) * len(places)
-        )
-        for name, places in field_tokens(prefixes, frame, find).items()
-    }
+def _tokens_of(choice: Any) -> list[Any]:
+    return (choice.logprobs and choice.logprobs.content) or []
 
 
-def _likeliest_number(tokens: Sequence[Any], frame: Frame) -> float | None:
-    """A server draws the number like any other token, but its logprobs show which one was likeliest."""
-    text = "".join(token.token for token in tokens)
-    span = parse_reply(text, frame).action_span
-    start = text.find(CONF, span[1] if span else 0) + len(CONF)
-    starts = [0, *accumulate(len(token.token) for token in tokens)]
-    if start not in starts[:-2]:
-        return None
-    first, second, *rest = tokens[starts.index(start) :]
-    best = _likeliest_digits(first)
-    if best is None:
-        return None
-    if not (len(first.token) == 1 and second.token.isdecimal()):  # a number is one token
-        return int(best) / 100 if len(best) > 1 and int(best) <= 100 else None
-    if len(best) > 1 or (rest and rest[0].token.isdecimal() and best == first.token):
-        return None  # it stands as written, as 100 does
-    if best != first.token:
-        return int(best) / 10 + 0.045  # nothing says what would have followed, so the middle of the range
-    return int(best + (_likeliest_digits(second) or second.token)[0]) / 100
-
-
-def _likeliest_digits(token: Any) -> str | None:
-    numbers = [other for other in token.top_logprobs or () if other.token.isdecimal()]
-    return max(numbers, key=lambda other: other.logprob).token if numbers else None
+def _faults_of(step: Step) -> list[str]:
+    """A server writes freely, so its replies can go wrong in ways that constrained decoding rules out."""
+    faults = []
+    if not step.action:
+        faults.append("have no action that can be read")
+    elif step.admissible and step.action not in step.admissible:
+        faults.append("name an action that is not admissible")
+    if step.confidence is None:
+        faults.append("have no confidence that can be read")
+    if step.reply_cut:
+        faults.append("were cut off. Raise sampling.reply_tokens or sampling.reasoning_tokens")
+    return faults

@@ -7,7 +7,7 @@ from ..calls.parsing import field_spans
 from ..common.progress import progress
 from ..common.ranks import Ranks
 from ..config.settings import Settings
-from ..episodes.reply import TAGS
+from ..episodes.reply import TAGS, Frame
 from ..policy.decoding.prompt import Prompt
 from ..policy.decoding.tools import native_frame
 from ..policy.exchange import Answerer
@@ -25,7 +25,7 @@ def load_policy(
     return Policy(
         load_model(model, ranks.device, settings.seed),
         tokenizer,
-        prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling, frame),
+        prompt or _prompt_for(split, settings, frame),
         settings.sampling,
         settings.compute.batch_tokens,
         settings.compute.cuda_graphs,
@@ -33,11 +33,17 @@ def load_policy(
 
 
 def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | None = None) -> Answerer:
-    from ..policy.server import ServerPolicy  # its client is an extra
+    from ..policy.server import ServerPolicy  # Its client is an optional extra.
 
-    prompt = prompt or Prompt.for_game(split.instructions, split.max_steps, settings.sampling)
+    prompt = prompt or _prompt_for(split, settings, TAGS)
     return ServerPolicy(
         url, settings.model.name, prompt, settings.sampling, settings.compute.server_requests, field_spans
+    )
+
+
+def _prompt_for(split: Split, settings: Settings, frame: Frame) -> Prompt:
+    return Prompt.for_game(
+        split.instructions, split.max_steps, settings.sampling, frame, split.system, split.single_turn
     )
 
 

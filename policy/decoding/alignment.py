@@ -3,19 +3,22 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 
-from ...episodes.reply import Frame, parse_reply
+from ...episodes.reply import THINK_TAGS, Frame, Thinking, parse_reply
 
-FindFields = Callable[[str], Mapping[str, tuple[int, int]]]  # in an action: each field's span of characters
+# From an action to the span of characters of each of its fields.
+FindFields = Callable[[str], Mapping[str, tuple[int, int]]]
 
 
-def field_tokens(prefixes: Sequence[str], frame: Frame, find: FindFields) -> dict[str, range]:
+def field_tokens(
+    prefixes: Sequence[str], frame: Frame, find: FindFields, thinking: Thinking = THINK_TAGS
+) -> dict[str, range]:
     """`prefixes[n]` is the text of the first n tokens, from none to all.
 
     A token may hold only some bytes of a character. The text is then no prefix of the whole, and no field
     begins or ends there.
     """
     text = prefixes[-1]
-    span = parse_reply(text, frame).action_span
+    span = parse_reply(text, frame, thinking).action_span
     if span is None:
         return {}
     cuts = [count for count, prefix in enumerate(prefixes) if text.startswith(prefix)]

@@ -1,71 +1,83 @@
 """From messages to tokens, keeping the ids that were sampled for as long as the chat template allows."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...common.errors import InputError
+from ...episodes.messages import map_text
 from ..engine.cache import KVHandle
+from .markers import REPLY_TAGS, Escaper
+from .roles import to_messages
+from .template import ChatTemplate
 from .tools import Tools
 
 _CUT = " [...] "
-_KEPT_ON_OVERFLOW = 0.7  # dropping more than is needed lets the next turns extend the cache again
+_KEPT_ON_OVERFLOW = 0.7  # Dropping more than is needed lets the next turns extend the cache again.
+_SHORTEST_CUT = 32  # A message of fewer tokens is not worth cutting.
 
 
 @dataclass(frozen=True)
 class Context:
     """A conversation so far. It never changes, so episodes can fork from one."""
 
-    messages: tuple[str, ...] = ()  # the user's and the model's in turn
+    messages: tuple[str, ...] = ()  # What the model was told and what it replied, in turn.
     text: str = ""
     tokens: tuple[int, ...] = ()
-    kv: KVHandle | None = None  # what the model has already read
-    tools: Tools = ()  # that the chat template shows
-
-
-def as_roles(messages: Sequence[str]) -> list[Any]:
-    return [
-        {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(messages)
-    ]
+    kv: KVHandle | None = None  # The KV cache of what the model has already read.
+    tools: Tools = ()  # The tools that the chat template shows.
+    cut: bool = False  # Turns have been dropped or shortened to fit the context.
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, prompt_room: int, reasoning: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, prompt_room: int, reasoning: bool, stop_tokens: Iterable[int] = ()
+    ) -> None:
+        """
+        Args:
+            tokenizer: The model's tokenizer, with its chat template.
+            prompt_room: The most tokens that a prompt may have.
+            reasoning: Whether replies begin with reasoning.
+            stop_tokens: Tokens that end a turn, besides those that the template shows.
+        """
         self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer, reasoning)
         self._prompt_room = prompt_room
-        self._reasoning = reasoning
-        special = {
-            token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        after_reply = self._render(("?", "\N{PILCROW SIGN}"), ask=False).rpartition("\N{PILCROW SIGN}")[2]
-        closing = self._special.search(after_reply)
-        self.end_token: int = special[closing[0]] if closing else tokenizer.eos_token_id
-        self.stop_tokens = frozenset({self.end_token, tokenizer.eos_token_id})
+        self.ending = self.encode(self.template.ending, after=">")  # The tokens that close a reply.
+        self.end_token: int = self.ending[-1]
+        self.stop_tokens = frozenset({self.end_token, *self.template.stop_tokens, *stop_tokens})
+        # For outside text, which may spell neither a marker nor a tag.
+        self.escape = Escaper([*self.template.markers, *REPLY_TAGS])
+        # For whole messages, whose instructions name the tags that the model has to write.
+        self._escape_special = Escaper(
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        )
 
     def ask(self, context: Context, message: str) -> Context:
-        """The context with a user's message added, ready for the model's reply."""
-        messages = (*context.messages, self.defuse(message))
+        """The context with a message added, ready for the model's reply."""
+        messages = (*context.messages, map_text(message, self._escape_special))
         text = self._render(messages, context.tools)
-        if context.tokens and text.startswith(context.text):
-            rest = self.encode(text[len(context.text) :], after=self.decode(context.tokens[-1:]))
-            asked = Context(messages, text, context.tokens + rest)
-        else:
-            asked = self._afresh(messages, context.tools)
-        if len(asked.tokens) > self._prompt_room:
-            asked = self._shorten(messages, context.tools)
-        return replace(asked, kv=context.kv, tools=context.tools)
+        tokens = self._extend(context, text) or self._ids(text)
+        asked = replace(context, messages=messages, text=text, tokens=tokens)
+        return self._shorten(asked) if len(tokens) > self._prompt_room else asked
 
     def answer(self, context: Context, reply: tuple[int, ...], kv: KVHandle | None = None) -> Context:
         """The context with the model's reply added, token for token."""
-        spoken = reply[:-1] if reply[-1] in self.stop_tokens else reply
-        messages = (*context.messages, self.decode(spoken))
-        return Context(messages, context.text + self.decode(reply), context.tokens + reply, kv, context.tools)
+        return replace(
+            context,
+            messages=(*context.messages, self.reply_text(reply)),
+            text=context.text + self._decode_after(context.tokens, reply),
+            tokens=context.tokens + reply,
+            kv=kv,
+        )
 
-    def defuse(self, text: str) -> str:
-        """An observation that spells a control token must not be able to end its own turn."""
-        return self._special.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", text)
+    def reply_text(self, reply: tuple[int, ...]) -> str:
+        """A reply as records hold it: without the end of its turn, and with any reasoning in <think> tags."""
+        if reply[-len(self.ending) :] == self.ending and self.end_token in self.stop_tokens:
+            reply = reply[: -len(self.ending)]
+        elif reply and reply[-1] in self.stop_tokens:
+            reply = reply[:-1]
+        return self.template.thinking.in_think_tags(self.decode(reply).removeprefix(self.template.gap))
 
     def encode(self, text: str, after: str = "\n") -> tuple[int, ...]:
         """The tokens of text that follows `after`. On its own, SentencePiece would give it a leading space."""
@@ -75,51 +87,65 @@ class Chat:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
+    def _decode_after(self, before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+        """On their own, SentencePiece would drop the tokens' leading space."""
+        return self.decode(before[-1:] + tokens).removeprefix(self.decode(before[-1:]))
+
     def _ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _render(self, messages: tuple[str, ...], tools: Tools = (), ask: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
-            as_roles(messages),
-            tools=self._defused(list(tools)) or None,
-            tokenize=False,
-            add_generation_prompt=ask,
-            enable_thinking=self._reasoning,
-        )
+    def _extend(self, context: Context, text: str) -> tuple[int, ...] | None:
+        """The context's own tokens and then the rest of the text, unless the template has rewritten history."""
+        tokens, known = context.tokens, context.text
+        if tokens and tokens[-1] in self.stop_tokens and not text.startswith(known):
+            # Some templates end an earlier turn with another token than the last one.
+            tokens, known = tokens[:-1], known.removesuffix(self.decode(tokens[-1:]))
+        if not tokens or not text.startswith(known):
+            return None
+        return tokens + self.encode(text[len(known) :], after=self.decode(tokens[-1:]))
 
-    def _defused(self, value: Any) -> Any:
+    def _render(self, messages: tuple[str, ...], tools: Tools) -> str:
+        return self.template.render(to_messages(messages, self.template.roles), self._escaped(list(tools)))
+
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.defuse(key): self._defused(each) for key, each in value.items()}
+            return {self.escape(key): self._escaped(each) for key, each in value.items()}
         if isinstance(value, list):
-            return list(map(self._defused, value))
-        return self.defuse(value) if isinstance(value, str) else value
+            return list(map(self._escaped, value))
+        return self.escape(value) if isinstance(value, str) else value
 
-    def _afresh(self, messages: tuple[str, ...], tools: Tools) -> Context:
-        text = self._render(messages, tools)
-        return Context(messages, text, self._ids(text))
+    def _shorten(self, context: Context) -> Context:
+        """Keep the task, its reply and the latest turns. If those alone are too long, cut messages too."""
 
-    def _shorten(self, messages: tuple[str, ...], tools: Tools) -> Context:
-        """Keep the task, its reply and the latest turns. If the last alone is too long, cut messages too."""
-        shortened = self._afresh(messages, tools)
-        while len(messages) > 3 and len(shortened.tokens) > _KEPT_ON_OVERFLOW * self._prompt_room:
-            messages = messages[:2] + messages[4:]
-            shortened = self._afresh(messages, tools)
-        while (excess := len(shortened.tokens) - self._prompt_room) > 0:
-            # The task is cut last: only once it is more than twice as long as every other message.
-            lengths = [len(self._ids(message)) for message in messages]
-            longest = max(range(len(messages)), key=lambda index: lengths[index] * (2 if index else 1))
-            if lengths[longest] < 32:
+        def holding(messages: tuple[str, ...]) -> Context:
+            text = self._render(messages, context.tools)
+            return replace(context, messages=messages, text=text, tokens=self._ids(text), cut=True)
+
+        context = holding(context.messages)
+        while len(context.messages) > 3 and len(context.tokens) > _KEPT_ON_OVERFLOW * self._prompt_room:
+            context = holding(context.messages[:2] + context.messages[4:])
+        while (excess := len(context.tokens) - self._prompt_room) > 0:
+            shorter = holding(self._cut_longest(context.messages, excess))
+            if len(shorter.text) >= len(context.text):
                 raise InputError(
                     "sampling.context_tokens leaves no room for a prompt. Raise it, or lower "
                     "sampling.reasoning_tokens or sampling.reply_tokens."
                 )
-            keep = max(lengths[longest] - excess - 8, lengths[longest] // 2) / lengths[longest]
-            messages = (*messages[:longest], _cut(messages[longest], keep), *messages[longest + 1 :])
-            shortened = self._afresh(messages, tools)
-        return shortened
+            context = shorter
+        return context
+
+    def _cut_longest(self, messages: tuple[str, ...], excess: int) -> tuple[str, ...]:
+        lengths = [len(self._ids(message)) for message in messages]
+        # The task is cut last: only once it is more than twice as long as every other message.
+        longest = max(range(len(messages)), key=lambda index: lengths[index] * (2 if index else 1))
+        if lengths[longest] < _SHORTEST_CUT:
+            return messages
+        keep = max(lengths[longest] - excess - 8, lengths[longest] // 2) / lengths[longest]
+        shorter = map_text(messages[longest], lambda text: _cut_middle(text, keep))
+        return (*messages[:longest], shorter, *messages[longest + 1 :])
 
 
-def _cut(message: str, keep: float) -> str:
-    """Cut from the middle: a message opens with its subject and closes with the steps left."""
-    side = max(1, int(len(message) * keep - len(_CUT)) // 2)
-    return message[:side] + _CUT + message[-side:]
+def _cut_middle(text: str, keep: float) -> str:
+    """A message opens with its subject and closes with the steps left, so its middle matters least."""
+    side = max(1, int(len(text) * keep - len(_CUT)) // 2)
+    return min(text, text[:side] + _CUT + text[-side:], key=len)

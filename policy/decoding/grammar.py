@@ -1,9 +1,11 @@
-"""Writing one reply: which tokens are forced, which are held to a list, and which are free.
+"""Writing one reply: which tokens are forced, which are constrained to a list, and which are free.
 
-A writer is a generator. It yields a `Question` wherever the model has a choice and is sent the `Draw`,
-so the policy can advance many replies with each forward pass, and feed a run of forced tokens in one.
+A writer is a generator. It yields a `SampleRequest` wherever the model has a choice and is sent the
+`SampledToken`, so the policy can advance many replies with each forward pass, and feed a run of forced
+tokens in one.
 """
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Generator, Sequence
@@ -12,20 +14,25 @@ from functools import lru_cache
 from itertools import chain
 from statistics import fmean
 
-from ...episodes.reply import CONF, END_CONF, END_THINK, TAGS, THINK, Frame, Reply, parse_reply
+from ...episodes.reply import CONF, END_CONF, TAGS, Frame, Reply, parse_reply
 from ...episodes.turns import Choice, Role
 from ..settings import SamplingSettings
 from .chat import Chat
 from .sampling import SampledToken, SampleRequest
 
 Writer = Generator[SampleRequest, SampledToken, None]
-_TAIL = 16  # tokens that are sure to hold a whole tag
+_TAIL = 16  # This many tokens are sure to hold a whole tag.
+_FIRST_TAG = re.compile(r"[^>\]]*")  # Without its last character, which may share a token with what follows.
 
 
 @dataclass
 class Draft:
+    """A reply as it is being written."""
+
     tokens: list[int] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
+    action: str | None = None  # The environment's own string, if the action was chosen from a list.
+    cut: bool = False  # A token limit ended the reasoning, the action or the whole reply.
 
     def add(
         self,
@@ -45,7 +52,15 @@ class Grammar:
     def __init__(self, chat: Chat, sampling: SamplingSettings, frame: Frame = TAGS) -> None:
         self._chat, self._frame = chat, frame
         self._sampling = sampling
+        self._thinking = chat.template.thinking
+        self._control_tokens = frozenset(chat.tokenizer.added_tokens_decoder)
+        # A reply's first text takes the template's leading space.
+        self._thought_opening = chat.template.gap + self._thinking.opening
+        self._action_opening = (
+            frame.opening if sampling.reasoning_tokens else chat.template.gap + frame.opening
+        )
         self._encode = lru_cache(maxsize=2**16)(chat.encode)
+        self._action = lru_cache(maxsize=2**16)(self._encode_action)
         self.numbers = {self._encode(f"{percent:02d}"): percent / 100 for percent in range(100)}
 
     def write(
@@ -56,15 +71,23 @@ class Grammar:
         draw_number: bool = False,
         with_number: bool = True,
     ) -> Writer:
-        """Without `with_number`, the reply stops at `<conf>`, where the confidence adapter takes over."""
+        """Write a reply into the draft.
+
+        Args:
+            draft: Receives the tokens and the choices.
+            admissible: The actions to choose from, or None for free text.
+            action: An action to write for the model, which then only states its number.
+            draw_number: Sample the number, rather than take the likeliest.
+            with_number: If false, the reply stops at `<conf>`, where the confidence adapter takes over.
+        """
         number = self._one_of(draft, self.numbers, "number", float(draw_number)) if with_number else None
         if action is not None:
-            fitting = self._chat.decode(
-                self._chat.encode(self._chat.defuse(action))[: self._sampling.reply_tokens]
-            )
+            tokens = self._chat.encode(self._chat.escape(action))
+            draft.cut = len(tokens) > self._sampling.reply_tokens
+            fitting = self._chat.decode(tokens[: self._sampling.reply_tokens])
             draft.tokens += chain(*self.script(fitting, admissible))
         elif self._sampling.constrained:
-            yield from self._held_reply(draft, admissible)
+            yield from self._constrained_reply(draft, admissible)
         else:
             yield from self._free_reply(draft, number)
             return
@@ -76,17 +99,21 @@ class Grammar:
         self, action: str, admissible: Sequence[str] | None
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The tokens that this grammar would write for an action: empty reasoning, then all up to the number."""
-        thought = (
-            self._encode(THINK) + self._encode(f"{END_THINK}\n") if self._sampling.reasoning_tokens else ()
-        )
+        thought = ()
+        if self._sampling.reasoning_tokens:
+            # Without the closing's leading space, these are also tokens that the model could draw.
+            thought = self._encode(self._thought_opening) + self._encode(self._thinking.closing.lstrip())
         frame = self._frame
-        action = action.replace(f'"{TAGS.arguments}":', f'"{frame.arguments}":', 1)
+        if not admissible:
+            action = action.replace(f'"{TAGS.arguments}":', f'"{frame.arguments}":', 1)
         if self._sampling.constrained and not admissible:
-            return thought, self._encode(frame.opening) + self._encode(f"{action}{frame.closing}{CONF}")
+            rest = f"{self._chat.escape(action)}{frame.closing}{CONF}"
+            return thought, self._encode(self._action_opening) + self._encode(rest)
         return thought, self._action(action)
 
     def ending(self, percent: int) -> tuple[int, ...]:
-        return *self._encode(f"{percent:02d}"), *self._encode(END_CONF), self._chat.end_token
+        """The tokens from the number to the end of the turn."""
+        return *self._encode(f"{percent:02d}"), *self._encode(END_CONF), *self._chat.ending
 
     def action_tokens(self, tokens: Sequence[int]) -> range:
         """The places in a reply of the tokens that spell its action."""
@@ -100,7 +127,7 @@ class Grammar:
         text = self._chat.decode(tokens)
         spans = [
             (start, start + len(tag) - 1)
-            for tag in (END_THINK, self._frame.end)
+            for tag in (self._thinking.end, self._frame.end)
             if (start := text.find(tag)) >= 0
         ]
         return {
@@ -109,23 +136,28 @@ class Grammar:
             for place in range(self._token_at(tokens, a), self._token_at(tokens, b) + 1)
         }
 
-    def _action(self, action: str) -> tuple[int, ...]:
-        return self._encode(f"{self._frame.opening}{action}{self._frame.closing}{CONF}")
+    def _encode_action(self, action: str) -> tuple[int, ...]:
+        return self._chat.encode(
+            f"{self._action_opening}{self._chat.escape(action)}{self._frame.closing}{CONF}"
+        )
 
     def _parse(self, text: str) -> Reply:
-        return parse_reply(text, self._frame)
+        return parse_reply(text, self._frame, self._thinking)
 
-    def _held_reply(self, draft: Draft, admissible: Sequence[str] | None) -> Writer:
-        """Up to the number."""
+    def _constrained_reply(self, draft: Draft, admissible: Sequence[str] | None) -> Writer:
+        """Write the reply up to its number, with every tag forced."""
         sampling = self._sampling
         if sampling.reasoning_tokens:
-            yield from self._between(draft, THINK, f"{END_THINK}\n", "reasoning", sampling.reasoning_tokens)
+            opening, closing = self._thought_opening, self._thinking.closing
+            yield from self._between(draft, opening, closing, "reasoning", sampling.reasoning_tokens)
         if admissible:
-            actions = {self._action(action): 0.0 for action in admissible}
-            yield from self._one_of(draft, actions, "action", sampling.temperature)
+            actions = {self._action(action): action for action in admissible}
+            start = len(draft.tokens)
+            yield from self._one_of(draft, dict.fromkeys(actions, 0.0), "action", sampling.temperature)
+            draft.action = actions[tuple(draft.tokens[start:])]
         else:
             closing = self._frame.end.removesuffix(CONF) + CONF
-            yield from self._between(draft, self._frame.opening, closing, "action", sampling.reply_tokens)
+            yield from self._between(draft, self._action_opening, closing, "action", sampling.reply_tokens)
 
     def _one_of(
         self, draft: Draft, phrases: dict[tuple[int, ...], float], role: Role, temperature: float
@@ -149,20 +181,37 @@ class Grammar:
     def _between(self, draft: Draft, opening: str, closing: str, role: Role, limit: int) -> Writer:
         """Free text between forced tags. It ends when the model names the closing tag, stops, or runs out."""
         draft.tokens += self._encode(opening)
-        name = closing[: closing.index(">")]
+        start, tags = len(draft.tokens), closing.lstrip()
+        name = _FIRST_TAG.findall(tags)[0]
         for _ in range(limit):
             draw = yield SampleRequest(None, self._sampling.temperature)
-            _, named, overshoot = self._tail([*draft.tokens[-_TAIL:], draw.token]).partition(name)
-            if draw.token in self._chat.stop_tokens or not closing.startswith(named + overshoot):
+            recent = draft.tokens[max(start, len(draft.tokens) - _TAIL) :]
+            _, named, overshoot = self._tail([*recent, draw.token]).partition(name)
+            if draw.token in self._chat.stop_tokens or not tags.startswith(named + overshoot):
                 break
             draft.add(draw, role)
             if named:
                 break
-        tail = self._tail(draft.tokens)
-        written = max(size for size in range(len(closing) + 1) if tail.endswith(closing[:size]))
-        draft.tokens += self._encode(closing[written:])
+        else:
+            draft.cut = True
+        draft.tokens += self._encode(self._rest_of(closing, self._tail(draft.tokens[start:])))
+
+    def _rest_of(self, closing: str, text: str) -> str:
+        """What is still to be written of the closing tags, after this free text."""
+        tags = closing.lstrip()
+        written = max(size for size in range(len(tags) + 1) if text.endswith(tags[:size]))
+        # A control token can't be completed in pieces, so a stray "<" before one stays a part of the text.
+        first = self._encode(tags)[0]
+        if first in self._control_tokens and written < len(self._chat.decode([first])) - 1:
+            written = 0
+        if written or text.endswith(closing.removesuffix(tags)):
+            return tags[written:]
+        return closing
 
     def _free_reply(self, draft: Draft, number: Writer | None) -> Writer:
+        """Write a reply in which the model has to spell the tags itself. Only its number is constrained."""
+        if self._chat.template.opens_thinking:
+            draft.tokens += self._encode(self._thought_opening)
         numbered = False
         for _ in range(self._sampling.reasoning_tokens + self._sampling.reply_tokens):
             draft.add((yield SampleRequest(None, self._sampling.temperature)), "tag")
@@ -173,6 +222,8 @@ class Grammar:
                     break
                 numbered = True
                 yield from number
+        else:
+            draft.cut = True
         self._assign_roles(draft)
 
     def _awaits_number(self, tokens: list[int]) -> bool:

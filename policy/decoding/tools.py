@@ -2,16 +2,29 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from jinja2 import TemplateError
 
+from ...episodes.messages import Message, decode_messages, join_messages
 from ...episodes.reply import TAGS, Frame
 
-Tools = tuple[dict[str, Any], ...]  # as OpenAI's API takes them
+Tools = tuple[dict[str, Any], ...]  # In the form that OpenAI's API takes.
 
 _OFFER = re.compile(r"<tools>(\[.*\])</tools>\n")
 _NAME, _ARGUMENTS = "sample_tool", {"sample_key": "sample_value"}
+SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _NAME,
+        "description": "Any.",
+        "parameters": {
+            "type": "object",
+            "properties": {"sample_key": {"type": "string", "description": "Any."}},
+        },
+    },
+}
 _SHOWN_IN_THE_TYPE = {
     "type",
     "properties",
@@ -24,41 +37,53 @@ _SHOWN_IN_THE_TYPE = {
 
 
 def split_tools(observation: str) -> tuple[Tools, str]:
-    """The tools on its first line, if that is `<tools>[...]</tools>`, and the rest of it."""
-    if not (offer := _OFFER.match(observation)):
-        return (), observation
-    try:
-        tools = tuple(json.loads(offer[1]))
-        list(map(_signature, tools))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return (), observation  # another environment's text, which only looks like an offer
-    return tools, observation[offer.end() :]
+    """The tools that an observation offers, and the rest of it.
+
+    An offer is `<tools>[...]</tools>` on the first line of the text, or of one of its messages.
+    """
+    return _take_offer(observation, lambda _, rest: rest)
 
 
 def with_tools_listed(observation: str) -> str:
     """For a model with no template for them. A signature takes about half the tokens of its JSON Schema."""
-    tools, rest = split_tools(observation)
-    return "\n".join(["Tools:", *map(_signature, tools), f"Request: {rest}"]) if tools else observation
+
+    def listed(tools: Tools, rest: str) -> str:
+        return "\n".join(["Tools:", *map(_signature, tools), f"Request: {rest}"])
+
+    tools, rewritten = _take_offer(observation, listed)
+    return rewritten if tools else observation
+
+
+def _take_offer(observation: str, rewrite: Callable[[Tools, str], str]) -> tuple[Tools, str]:
+    """Find the offer, and rewrite its message from the tools and the text that follows them."""
+    messages = list(decode_messages(observation))
+    for index, message in enumerate(messages):
+        if message.role == "tool" or not (offer := _OFFER.match(message.content)):
+            continue
+        try:
+            tools = tuple(json.loads(offer[1]))
+            list(map(_signature, tools))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            continue  # This is another environment's text, which only looks like an offer.
+        messages[index] = Message(message.role, rewrite(tools, message.content[offer.end() :]))
+        return tools, join_messages(messages)
+    return (), observation
 
 
 def native_frame(tokenizer: Any) -> Frame:
     """How its chat template writes a call, found by having it write one. Our own tags unless that is JSON."""
-    parameters = {"type": "object", "properties": {"sample_key": {"type": "string", "description": "Any."}}}
-    tools = [
-        {"type": "function", "function": {"name": _NAME, "description": "Any.", "parameters": parameters}}
-    ]
     call = {"id": "sample123", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 
     def render(*reply: dict[str, Any]) -> str:
         messages = [{"role": "user", "content": "?"}, *({"role": "assistant", **each} for each in reply)]
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        return tokenizer.apply_chat_template(messages, tools=[SAMPLE_TOOL], tokenize=False)
 
     try:
         offered, called = render(), render({"content": "", "tool_calls": [call]})
         before, _, after = render({"content": "\N{PILCROW SIGN}"}).rpartition("\N{PILCROW SIGN}")
     except (TemplateError, TypeError, ValueError):
         return TAGS
-    before = before if called.startswith(before) else before.rstrip()  # some put a space only before text
+    before = before if called.startswith(before) else before.rstrip()  # Some put a space only before text.
     body = called.removeprefix(before).removesuffix(after)
     written = re.search(rf'\{{\s*"name":\s*"{_NAME}",\s*"(arguments|parameters)":.*\}}', body, re.DOTALL)
     if _NAME not in offered or not called.startswith(before) or not written:

@@ -87,6 +87,8 @@ def test_a_long_episode_keeps_the_task_and_the_latest_turns():
         assert all(f"Page {n}." in text for n in range(max(number - 1, 1), number + 1))
     fresh_starts = sum(b.turn.prompt[: len(a.turn.prompt)] != a.turn.prompt for a, b in pairwise(answers))
     assert 0 < fresh_starts < 25
+    whole = ["Page 1." in policy.chat.decode(answer.turn.prompt) for answer in answers[1:]]
+    assert [not answer.step.prompt_cut for answer in answers[1:]] == whole
     assert_trained_as_sampled(policy, answers)
 
 

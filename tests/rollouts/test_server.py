@@ -34,6 +34,8 @@ def completion(*tokens):
 
 
 SOUND = completion(*OPENING, {"85": 1}, {"</conf>": 1})
+DRAWN = completion(*OPENING, {"30": 0.2, "80": 0.8}, {"</conf>": 1})
+NO_LOGPROBS = 200, {"choices": [{"message": DRAWN[1]["choices"][0]["message"]}]}
 
 
 @contextmanager
@@ -131,10 +133,70 @@ def test_a_server_without_logprobs_or_with_a_short_context_still_serves(tiny_pre
         return 200, {"choices": [{"message": SOUND[1]["choices"][0]["message"]}]}
 
     episodes = play(tiny_preset, tmp_path, respond, {"env.name": "tests.toy:Treadmill"}, signals=["logprobs"])
-    assert max(len(episode.steps) for episode in episodes) == 6
+    longest = max(episodes, key=lambda episode: len(episode.steps))
+    assert [step.prompt_cut for step in longest.steps] == [False] * 3 + [True] * 3
     assert {(step.confidence, step.scores["logprob-mean"]) for e in episodes for step in e.steps} == {
         (0.85, None)
     }
+
+
+@pytest.mark.parametrize(
+    ("refused", "words", "recorded", "confidence"),
+    [
+        (lambda request: False, "", None, 0.8),
+        (lambda request: request["top_logprobs"] > 5, "At most 5 logprobs.", ["top_logprobs=5"], 0.8),
+        (lambda request: "logprobs" in request, "Bad request.", ["no logprobs"], 0.3),
+        (lambda request: "seed" in request, "Bad request.", ["no seed"], 0.8),
+        (lambda request: "max_tokens" in request, "No max_tokens.", ["max_completion_tokens"], 0.8),
+        (lambda request: "top_p" in request, "Give temperature or top_p, not both.", ["no top_p"], 0.8),
+        (lambda request: request["max_tokens"] == 1, "max_tokens or the limit was reached", None, 0.8),
+        (lambda request: request["messages"][0]["role"] == "system", "No system.", ["no system role"], 0.8),
+    ],
+)
+def test_what_a_server_refuses_is_adapted_to_said_and_recorded(
+    tiny_preset, tmp_path, caplog, refused, words, recorded, confidence
+):
+    sent = []
+
+    def respond(request, _):
+        sent.append(request)
+        if refused(request):
+            return 400, {"error": words}
+        return DRAWN if "logprobs" in request else NO_LOGPROBS
+
+    episode = play(tiny_preset, tmp_path, respond, {"env.system": "Be brief."}, tasks=1)[0]
+    assert (episode.provenance.sampling.get("server"), episode.steps[0].confidence) == (recorded, confidence)
+    assert sent[-1].get("top_p") == (None if recorded == ["no top_p"] else 1)
+    assert sent[-1]["messages"][0]["content"].startswith("Be brief.")
+    assert ("provenance records this" in caplog.text) == bool(recorded)
+
+
+def test_logprobs_that_a_server_leaves_out_in_silence_are_recorded(tiny_preset, tmp_path):
+    episode = play(tiny_preset, tmp_path, lambda *_: NO_LOGPROBS, tasks=1)[0]
+    assert episode.provenance.sampling["server"] == ["no logprobs"]
+
+
+def test_a_token_with_no_logprob_leaves_the_score_missing(tiny_preset, tmp_path):
+    status, body = completion(*OPENING, {"85": 1}, {"</conf>": 1})
+    body["choices"][0]["logprobs"]["content"][1]["logprob"] = None
+    step = play(tiny_preset, tmp_path, lambda *_: (status, body), tasks=1, signals=["logprobs"])[0].steps[0]
+    assert (step.confidence, step.scores["logprob-mean"]) == (0.85, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "said"),
+    [
+        ("<action>jump</action><conf>50</conf>", "stop", "not admissible"),
+        ("I would go left.", "stop", "no action that can be read"),
+        ("<action>left</action><conf>high</conf>", "stop", "no confidence that can be read"),
+        ("<think>Hm", "length", "were cut off"),
+    ],
+)
+def test_bad_replies_are_reported(tiny_preset, tmp_path, caplog, text, finish, said):
+    reply = 200, {"choices": [{"message": {"content": text}, "finish_reason": finish}]}
+    episode = play(tiny_preset, tmp_path, lambda *_: reply, tasks=1)[0]
+    assert any(said in line and text in line for line in caplog.messages)
+    assert episode.steps[0].reply_cut == (finish == "length")
 
 
 def test_transformers_serve_gives_the_replies_of_the_same_model_here(tiny_preset, tiny_model, tmp_path):
