@@ -16,6 +16,7 @@ AGENTS = {
     "600 tasks x 4 attempts": {"tasks": 600},
     "the same, a task's attempts all ending alike": {"tasks": 600, "alike": True},
     "the same, a weaker score": {"tasks": 600, "drift": 0.005, "noise": 0.15},
+    "600 tasks x 4 attempts, 5% of the failures lost": {"tasks": 600, "lost": 0.05},
     "150 tasks x 4 attempts": {"tasks": 150},
     "600 tasks x 1 attempt": {"tasks": 600, "attempts": 1},
 }

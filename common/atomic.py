@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-# As text, since libraries written in Rust keep nothing else of the error.
+# These are matched as text, since libraries written in Rust keep nothing else of the error.
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 
 
@@ -32,9 +32,10 @@ def atomically(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
             if written.is_file():  # safetensors ignores the umask, and a server may run as another user
                 written.chmod(drafts.stat().st_mode & 0o666)
             _flush(written)
-        if replace_folder and path.is_dir():  # A rename can't replace a folder that holds files.
-            path.rename(drafts / f"{path.name}.replaced")
-        draft.replace(path)
+        if replace_folder and path.is_dir():
+            _swap_folders(draft, path)
+        else:
+            draft.replace(path)
         _flush(path.parent)
     except Exception as error:
         if cause := next((cause for cause in _NO_ROOM if cause in str(error)), None):
@@ -55,6 +56,17 @@ def made_once(path: Path, make: Callable[[Path], object]) -> Path:
                 with atomically(path) as draft:
                     make(draft)
     return path
+
+
+def _swap_folders(draft: Path, path: Path) -> None:
+    """A rename can't replace a folder that holds files, so the old one moves aside, and back if that fails."""
+    aside = draft.with_name(f"{path.name}.replaced")
+    try:
+        path.rename(aside)
+        draft.replace(path)
+    finally:
+        if not path.exists():
+            aside.rename(path)
 
 
 def _flush(path: Path) -> None:

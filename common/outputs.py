@@ -71,7 +71,7 @@ def _is_unchanged_output(path: Path, kind: str) -> bool:
     if sys.platform == "linux":
         with suppress(OSError):
             return os.getxattr(path, _ATTRIBUTE).decode() == _stamp(path, kind)
-    stamps = _stamps_folder()
+    stamps = _stamps_folder(path)
     return stamps.is_dir() and (stamps / _stamp(path, kind)).exists()
 
 
@@ -89,13 +89,16 @@ def _keep_stamp(draft: Path, stamp: str) -> None:
             os.setxattr(draft, _ATTRIBUTE, stamp.encode())
             return
     try:
-        _stamps_folder().mkdir(parents=True, exist_ok=True)
-        (_stamps_folder() / stamp).touch()
+        stamps = _stamps_folder(draft)
+        stamps.mkdir(parents=True, exist_ok=True)
+        (stamps / stamp).touch()
     except OSError as error:
         log.warning(
             "Can't record that foresay wrote %s (%s). Remove it to write it again.", draft.name, error
         )
 
 
-def _stamps_folder() -> Path:
-    return user_state_path("foresay") / "outputs"
+def _stamps_folder(path: Path) -> Path:
+    """Stamps are filed by their output's size, so that a user's large file is refused without being read."""
+    size = sum(entry.stat().st_size for entry in [path, *path.rglob("*")] if entry.is_file())
+    return user_state_path("foresay") / "outputs" / str(size)

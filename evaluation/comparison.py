@@ -10,7 +10,7 @@ from .protocol import Estimates, estimates
 from .resampling import Estimate, difference
 from .runs import FEW_TASKS, Run
 
-Estimator = tuple[Run, str | None]  # A run and one of its scores, or None if it has no score.
+RunAndScore = tuple[Run, str | None]  # A run and one of its scores, or None if it has no score.
 
 # Past these counts, only the differences from a reference are given. A pair whose sides have different tasks
 # or gaps has to be measured again on what they share, which costs far more than a subtraction.
@@ -34,7 +34,7 @@ class Difference:
         return self.success_rate.value is not None
 
 
-def pairs_to_compare(estimators: Mapping[str, Estimator]) -> tuple[list[tuple[str, str]], bool]:
+def pairs_to_compare(estimators: Mapping[str, RunAndScore]) -> tuple[list[tuple[str, str]], bool]:
     """The (reference, name) pairs, and whether they are all that there are.
 
     The scores of one run are compared with each other, and runs are compared on the same score.
@@ -58,7 +58,7 @@ def pairs_to_compare(estimators: Mapping[str, Estimator]) -> tuple[list[tuple[st
     return kept, len(kept) == len(pairs)
 
 
-def paired_difference(reference: str, name: str, estimators: Mapping[str, Estimator]) -> Difference:
+def paired_difference(reference: str, name: str, estimators: Mapping[str, RunAndScore]) -> Difference:
     (base, base_score), (run, score) = estimators[reference], estimators[name]
     ids = run.log.task_ids
     shared = ids.filter(ids.is_in(base.log.task_ids.implode()))
@@ -97,7 +97,7 @@ def _same_steps(first: Run, second: Run) -> bool:
     return first is second or first.log.rows.select(steps).equals(second.log.rows.select(steps))
 
 
-def _cover_the_same(first: Estimator, second: Estimator) -> bool:
+def _cover_the_same(first: RunAndScore, second: RunAndScore) -> bool:
     (base, base_score), (run, score) = first, second
     if not run.log.task_ids.equals(base.log.task_ids):
         return False

@@ -8,7 +8,7 @@ from ..common.outputs import check_output
 from ..common.sources import AnyPath
 from ..episodes.logs.log import Log
 from ..episodes.read import read_log
-from .comparison import Estimator, paired_difference, pairs_to_compare
+from .comparison import RunAndScore, paired_difference, pairs_to_compare
 from .protocol import estimates
 from .report.section import Section
 from .result import Evaluation, RunResult
@@ -85,7 +85,7 @@ def evaluate(
     return result
 
 
-def _named(runs: Sequence[Run], grouped: bool) -> dict[str, Estimator]:
+def _named(runs: Sequence[Run], grouped: bool) -> dict[str, RunAndScore]:
     """Each estimator under the shortest name that tells it from the rest."""
     one_score = len({score for run in runs for score in run.log.kinds}) == 1
 

@@ -40,8 +40,8 @@ def fewest_tasks(guarantee: Guarantee) -> int:
 def _sequence(lowest: Floats, share: Floats, guarantee: Guarantee) -> Floats:
     """The thresholds to test, placed without looking at any outcome.
 
-    They start where enough tasks pass for the first test to stand a chance. With lost episodes, that is where
-    those use up less than half of the risk that is allowed.
+    They start where enough tasks pass for the first test to stand a chance. Lost episodes move that
+    on, by as many passing ones as it takes to dilute them to the risk that is allowed.
     """
     readable = np.isfinite(lowest)
     if not readable.any():
@@ -49,7 +49,7 @@ def _sequence(lowest: Floats, share: Floats, guarantee: Guarantee) -> Floats:
     order = np.argsort(-lowest[readable])
     passing = share[readable][order].cumsum()
     start = max(START_COVERAGE * share.sum(), 3 * fewest_tasks(guarantee))
-    start = min(start + 2 * share[lowest == np.inf].sum() / guarantee.max_risk, passing[-1])
+    start = min(start + share[lowest == np.inf].sum() / guarantee.max_risk, passing[-1])
     places = np.searchsorted(passing, np.linspace(start, passing[-1], MAX_THRESHOLDS))
     return np.unique(lowest[readable][order][places])[::-1]
 

@@ -18,7 +18,7 @@ Columns = Annotated[
         help="Your name for a column, as in success=won. Write none if there is no such column.",
     ),
 ]
-Seed = Annotated[int, typer.Option(help="Seeds the bootstrap.")]
+BootstrapSeed = Annotated[int, typer.Option(help="Seeds the bootstrap.")]
 
 
 def evaluate(
@@ -35,7 +35,7 @@ def evaluate(
     resamples: Annotated[
         int, typer.Option(help="Bootstrap resamples of the tasks behind each interval.")
     ] = 1000,
-    seed: Seed = 0,
+    seed: BootstrapSeed = 0,
 ) -> None:
     """Measure how far a confidence can be trusted, and what it knows."""
     from ..evaluation.evaluate import evaluate

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..evaluation.windows import Window
-from .evaluate import AsJson, Columns, Seed, renamed, show
+from .evaluate import AsJson, BootstrapSeed, Columns, renamed, show
 
 gate = typer.Typer(
     help="Choose a threshold below which the agent doesn't act, and check it.",
@@ -15,7 +15,9 @@ gate = typer.Typer(
 )
 
 GateFile = Annotated[Path, typer.Argument(metavar="GATE.json", help="From `foresay gate fit`.")]
-Episodes = Annotated[Path, typer.Argument(metavar="FILE", help="Anything that `foresay evaluate` reads.")]
+EpisodesArgument = Annotated[
+    Path, typer.Argument(metavar="FILE", help="Anything that `foresay evaluate` reads.")
+]
 ErrorCost = Annotated[
     float | None, typer.Option(help="The cost of an episode that is let through and fails.")
 ]
@@ -27,7 +29,7 @@ StepCost = Annotated[
 
 @gate.command()
 def fit(
-    path: Episodes,
+    path: EpisodesArgument,
     out: Annotated[Path, typer.Option(metavar="GATE.json", help="Where to write the gate.")],
     max_risk: Annotated[
         float | None, typer.Option(help="The share of passed episodes that may fail.")
@@ -63,12 +65,12 @@ def fit(
 @gate.command()
 def apply(
     gate_file: GateFile,
-    path: Episodes,
+    path: EpisodesArgument,
     error_cost: ErrorCost = None,
     handoff_cost: HandoffCost = None,
     step_cost: StepCost = None,
     column: Columns = None,
-    seed: Seed = 0,
+    seed: BootstrapSeed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Replay episodes through a gate: coverage, risk, handoffs and cost."""
@@ -82,13 +84,13 @@ def apply(
 @gate.command()
 def audit(
     gate_file: GateFile,
-    path: Episodes,
+    path: EpisodesArgument,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write the sample, with its text.")
     ] = None,
     sample: Annotated[int, typer.Option(help="Episodes to draw from each side.")] = 10,
     column: Columns = None,
-    seed: Seed = 0,
+    seed: BootstrapSeed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Show drift and what the gate separates, and sample both sides for review."""

@@ -87,3 +87,14 @@ def test_a_link_is_written_through_and_impossible_paths_are_named(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(InputError, match="is a folder"):
         write_file(tmp_path / "empty", "text")
+
+
+def test_a_folder_survives_an_interrupt_while_it_is_replaced(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    write_folder(tmp_path / "out", a="1")
+    monkeypatch.setattr(os, "replace", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write_folder(tmp_path / "out", b="2")
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "a"]

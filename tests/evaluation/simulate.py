@@ -56,8 +56,11 @@ def by_episode(steps):
     return episodes["confidence"].to_numpy(), episodes["success"].to_numpy() == 1, task
 
 
-def fitted_gates(guarantee, trials, tasks, population=20_000, **agent):
-    """For each of many fits: its true risk, and its true coverage as a share of the best within the risk."""
+def fitted_gates(guarantee, trials, tasks, population=20_000, lost=0.0, **agent):
+    """For each of many fits: its true risk, and its true coverage as a share of the best within the risk.
+
+    A share `lost` of the failures in each fitting set have no outcome.
+    """
     lowest, success, _ = by_episode(simulate(population, seed=100_000, **agent))
     thresholds = np.unique(lowest)
     coverage = np.array([(lowest >= each).mean() for each in thresholds])
@@ -65,7 +68,9 @@ def fitted_gates(guarantee, trials, tasks, population=20_000, **agent):
     best = coverage[risk <= guarantee.max_risk].max()
     fits = np.zeros((2, trials))
     for seed in range(trials):
-        threshold = lowest_certified(*by_episode(simulate(tasks, seed=seed, **agent)), guarantee)
+        lowest, success, task = by_episode(simulate(tasks, seed=seed, **agent))
+        is_lost = ~success & (np.random.default_rng([seed, 1]).random(len(task)) < lost)
+        threshold = lowest_certified(np.where(is_lost, np.inf, lowest), success, task, guarantee)
         if threshold is not None:
             place = np.searchsorted(thresholds, threshold)
             fits[:, seed] = risk[place], coverage[place] / best
