@@ -4,91 +4,38 @@ Every other part of a layer sees one row of unread tokens, with no padding. Only
 back into sequences, each looking up its keys and values by slot.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from .cache import SCRATCH, KVCache
-from .tree import Branch
+from . import varlen
+from .packing import Block, Packing
 
 IMPLEMENTATION = "foresay"
-KEY_ALIGNMENT = 16  # CUDA's fused kernels copy a mask whose rows are not so aligned
-_CPU_SCORES = 2**20  # attention scores that stay in a core's cache
+_CPU_SCORES = 2**20  # So many attention scores stay in a core's cache.
+_EXPLICIT_SCORES = 2**27  # At most so many are held at once where no fused kernel applies.
+_HARMLESS = frozenset({"position_ids", "cache_position"})  # Tensors that models pass on for other kernels.
 
 
-@dataclass
-class Block:
-    """Branches of like size, which attend in one call."""
+@dataclass(frozen=True)
+class _Variant:
+    """What sets one layer's attention apart."""
 
-    queries: Tensor  # [rows, width]: places in the packed row
-    keys: Tensor  # [rows, length]: slots, in order of position
-    aligned: bool = False  # query i stands at position i, so plain causal attention needs no mask
-    masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window; every layer uses the same
-    lookup: Tensor | None = None  # likewise: where each head's keys and values lie among the entries
-    key_positions: Tensor | None = None  # [rows, length], where keys are not simply in order of position
-    visible: Tensor | None = None  # [rows, width, length], where a query may see only some earlier keys
+    layer: int
+    scale: float
+    window: int | None
+    softcap: float | None  # Scores are squashed to within plus or minus this.
+    sinks: Tensor | None  # [heads]: one more score in each softmax, with no value behind it.
 
-
-@dataclass
-class Packing:
-    tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]
-    blocks: list[Block]
-    order: Tensor  # [tokens]: the place of each among the blocks' outputs
-    cache: KVCache | None  # None in training, where a token's slot is its place in the packed row
-    frozen: int = 0  # how many layers at the bottom have nothing to train
-    frozen_output: Tensor | None = None  # [1, tokens, hidden size]: theirs, once it is known
-    context: Callable[[int], Tensor] | None = None  # by layer: constant entries, put before the new ones
-
-
-def pack(branches: Sequence[Branch], cache: KVCache | None, device: torch.device) -> Packing:
-    offsets = np.cumsum([0, *(branch.unread for branch in branches)])
-    alike: dict[tuple[bool, int, int], list[int]] = defaultdict(list)
-    for index, branch in enumerate(branches):
-        aligned = branch.start < branch.unread
-        alike[aligned, 0 if aligned else branch.unread.bit_length(), len(branch.tokens).bit_length()].append(
-            index
-        )
-
-    def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(device)
-
-    blocks, order, outputs = [], np.empty(offsets[-1], dtype=np.int64), 0
-    for (aligned, _, _), members in alike.items():
-        length = max(len(branches[index].tokens) for index in members)
-        length += -length % KEY_ALIGNMENT
-        width = length if aligned else max(branches[index].unread for index in members)
-        queries = np.empty((len(members), width), dtype=np.int64)
-        for row, index in enumerate(members):
-            branch, skipped = branches[index], branches[index].start if aligned else 0
-            queries[row] = offsets[index] + (np.arange(width) - skipped).clip(0, branch.unread - 1)
-            order[offsets[index] : offsets[index + 1]] = outputs + skipped + np.arange(branch.unread)
-            outputs += width
-        keys = slot_table([branches[index] for index in members], len(members), length)
-        blocks.append(Block(on_device(queries), on_device(keys), aligned))
-    return Packing(
-        tokens=on_device(np.concatenate([branch.tokens[branch.start :] for branch in branches])),
-        positions=on_device(np.concatenate([np.arange(b.start, len(b.tokens)) for b in branches])),
-        slots=on_device(np.concatenate([branch.slots[branch.start :] for branch in branches])),
-        blocks=blocks,
-        order=on_device(order),
-        cache=cache,
-    )
-
-
-def slot_table(branches: Sequence[Branch], rows: int, length: int) -> np.ndarray:
-    table = np.full((rows, length), SCRATCH, dtype=np.int64)
-    for row, branch in zip(table, branches, strict=False):
-        row[: len(branch.slots)] = branch.slots
-    return table
+    @property
+    def has_fused_kernel(self) -> bool:
+        return self.softcap is None and self.sinks is None
 
 
 def attend(
@@ -96,60 +43,122 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     packing: Packing,
     scaling: float | None = None,
-    sliding_window: int | None = None,
-    **_: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, size] in, and [1, tokens, heads, size] out, as transformers has it."""
-    query = query[0].transpose(0, 1).to(value.dtype)
-    entries = torch.stack([key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)], dim=1)
+    unknown = [name for name, option in options.items() if torch.is_tensor(option) and name not in _HARMLESS]
+    if unknown or attention_mask is not None:
+        raise NotImplementedError(f"its attention takes {' and '.join(unknown) or 'a mask of its own'}")
+    window = options.get("sliding_window", packing.window)
+    variant = _Variant(packing.layer, scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
+    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    value_size = value.shape[-1]
+    if value_size < key.shape[-1]:  # As in DeepSeek's latent attention.
+        value = pad(value, (0, key.shape[-1] - value_size))
+    output = packing.outside_graphs(partial(_attend, variant), query, torch.stack([key, value], dim=1))
+    return output[None, ..., :value_size], None
+
+
+def _attend(variant: _Variant, packing: Packing, query: Tensor, entries: Tensor) -> Tensor:
+    """query: [tokens, heads, size]; entries: [tokens, 2, key heads, size], which holds keys and values."""
     if packing.cache is not None:
-        entries = packing.cache.write(module.layer_idx, packing.slots, entries)
+        entries = packing.cache.write(variant.layer, packing.slots, entries)
     elif packing.context is not None:
-        entries = torch.cat([packing.context(module.layer_idx), entries])
-    outputs = [
-        _attend_block(block, query, entries, packing.positions, scaling, sliding_window)
-        for block in packing.blocks
-    ]
-    return torch.cat(outputs).index_select(0, packing.order)[None], None
+        entries = torch.cat([packing.context(variant.layer), entries])
+    flash = variant.has_fused_kernel and varlen.has_kernel(query.device, query.dtype, query.shape[-1])
+    if flash and (ragged := packing.layout.ragged):
+        return ragged.attend(query, entries, variant.scale, variant.window, packing.cache is not None)
+    blocks = packing.layout.blocks
+    outputs = [_attend_block(block, query, entries, packing.positions, variant) for block in blocks.each]
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, blocks.order)
 
 
 def _attend_block(
-    block: Block, query: Tensor, entries: Tensor, positions: Tensor, scaling: float | None, window: int | None
+    block: Block, query: Tensor, entries: Tensor, positions: Tensor, variant: _Variant
 ) -> Tensor:
     """query: [tokens, heads, size]; entries: [slots, 2, key heads, size]. Gives [rows x width, heads, size]."""
     (rows, width), (_, heads, size) = block.queries.shape, query.shape
     queries = query.index_select(0, block.queries.flatten()).view(rows, width, heads, size).transpose(1, 2)
-    if block.lookup is None:
-        parts = torch.arange(2 * entries.shape[2], device=entries.device).view(2, 1, -1, 1)
-        block.lookup = block.keys[:, None] * parts.numel() + parts  # [2, rows, key heads, length]
-    keys, values = (
-        entries.flatten(0, 2).index_select(0, block.lookup.flatten()).unflatten(0, block.lookup.shape)
-    )
-    if block.aligned and (window is None or window >= width):
-        output = scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True
-        )
+    keys, values = _gather(block, entries)
+    window, group = variant.window, heads // keys.shape[1]
+    if variant.has_fused_kernel and block.aligned and (window is None or window >= width):
+        output = causal_attention(queries, keys, values, variant.scale)
     else:
-        # Heads that share keys pass as further queries: CUDA has no fused kernel for them under a mask.
-        sharing = heads // keys.shape[1]
-        if window not in block.masks:
-            block.masks[window] = _mask(block, positions, window, query.dtype).repeat(1, 1, sharing, 1)
-        folded = queries.reshape(rows, -1, sharing * width, size)
-        output = _masked_attention(folded, keys, values, block.masks[window], scaling or size**-0.5)
+        # The heads of a group pass as further queries: CUDA has no fused kernel for them under a mask.
+        if (window, group) not in block.masks:
+            block.masks[window, group] = _mask(block, positions, window, query.dtype).repeat(1, 1, group, 1)
+        attention = _masked_attention if variant.has_fused_kernel else _explicit_attention
+        folded = queries.reshape(rows, -1, group * width, size)
+        output = attention(folded, keys, values, block.masks[window, group], variant)
     return output.reshape(rows, heads, width, size).transpose(1, 2).reshape(-1, heads, size)
 
 
-def _masked_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """On a CPU, torch's fused kernel is no faster in bfloat16 than in float32. Plain products are, forward."""
+def _gather(block: Block, entries: Tensor) -> Tensor:
+    """The block's keys and values: [2, rows, key heads, length, size]."""
+    key_heads = entries.shape[2]
+    if key_heads not in block.lookups:
+        parts = torch.arange(2 * key_heads, device=entries.device).view(2, 1, -1, 1)
+        block.lookups[key_heads] = block.keys[:, None] * parts.numel() + parts
+    lookup = block.lookups[key_heads]
+    return entries.flatten(0, 2).index_select(0, lookup.flatten()).unflatten(0, lookup.shape)
+
+
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """All are [rows, heads, length, size].
+
+    On CUDA, only FlashAttention takes grouped heads. Where that doesn't apply, as in float32, they would
+    fall to a kernel whose memory is quadratic in the length, so each query head gets a copy.
+    """
+    group = queries.shape[1] // keys.shape[1]
+    if group > 1 and not queries.is_cpu:
+        keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    grouped = keys.shape[1] < queries.shape[1]
+    return scaled_dot_product_attention(
+        queries, keys, values, is_causal=True, scale=scale, enable_gqa=grouped
+    )
+
+
+def _masked_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, variant: _Variant
+) -> Tensor:
+    """queries: [rows, key heads, group x width, size]; mask: [rows, 1, group x width, length]."""
     rows = _CPU_SCORES // (queries.shape[1] * mask[0].numel())
     if queries.requires_grad or not (rows and queries.is_cpu and queries.dtype == torch.bfloat16):
-        return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-    pieces = zip(*(tensor.split(rows) for tensor in (queries * scale, keys, values, mask)), strict=True)
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=variant.scale)
+    # On a CPU, torch's fused kernel is no faster in bfloat16 than in float32. Plain products are.
+    pieces = zip(*(each.split(rows) for each in (queries * variant.scale, keys, values, mask)), strict=True)
     return torch.cat([(q @ k.mT).add_(hidden).softmax(-1) @ v for q, k, v, hidden in pieces])
+
+
+def _explicit_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, variant: _Variant
+) -> Tensor:
+    """As `_masked_attention`, with sinks or a soft cap. The backward pass makes a long row's scores again."""
+
+    def attend_piece(queries: Tensor, mask: Tensor, sinks: Tensor | None = None) -> Tensor:
+        scores = (queries @ keys.mT).float() * variant.scale
+        if variant.softcap is not None:
+            scores = variant.softcap * torch.tanh(scores / variant.softcap)
+        scores = scores + mask
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=-1)
+        return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+    rows, key_heads, count, _ = queries.shape
+    inputs = [queries, mask]
+    if variant.sinks is not None:
+        by_head = variant.sinks.view(1, key_heads, -1, 1)
+        inputs.append(by_head.repeat_interleave(count // by_head.shape[2], dim=2))
+    at_once = max(1, _EXPLICIT_SCORES // (rows * key_heads * keys.shape[2]))
+    if torch.is_grad_enabled() and 8 * count > at_once:
+        attend_piece = partial(checkpoint, attend_piece, use_reentrant=False)  # type: ignore
+    return torch.cat(list(map(attend_piece, *(each.split(at_once, dim=2) for each in inputs))), dim=2)
 
 
 def _mask(block: Block, positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..loading import precision
-from .attention import KEY_ALIGNMENT, Block, Packing
-from .cache import KVCache
+from .cache import KVCache, KVHandle, SlotPool
+from .packing import KEY_ALIGNMENT, Block, Blocks, Packing, SideLayout
+from .recurrent import plan_side_branches
 from .tree import grow_tree
 
 # Switches the adapter on, for the tokens in a mask of [rows, length] or for all.
@@ -38,19 +39,20 @@ class SideBranches(Protocol):
 
 
 class PackedBranches:
-    """Keeps the contexts' keys and values in the adapted layers, and its own output from the layers below."""
+    """Keeps the contexts' keys, values and recurrent states in the adapted layers, and its own output below."""
 
     def __init__(
         self,
         forward: Callable[[Packing], Tensor],
         cache: KVCache,
         contexts: Sequence[np.ndarray],
-        slots: Sequence[np.ndarray],
+        handles: Sequence[KVHandle | None],
         tokens: np.ndarray,
         lowest: int,
         device: torch.device,
     ) -> None:
-        self._forward, self._shape = forward, tokens.shape
+        self._forward, self._shape, self._lowest = forward, tokens.shape, lowest
+        slots = list(map(cache.lookup, handles, contexts))
         self._kept: dict[int, Tensor] = {}
         used, kept = np.unique(np.concatenate(slots)), self._kept
 
@@ -74,16 +76,26 @@ class PackedBranches:
         )
         self._packing.frozen, self._packing.context = lowest, context
 
+        self._recurrent = SlotPool(0, len(firsts))
+        if cache.snapshots.stores:
+            ends = np.concatenate([cache.snapshots_of(handles[row])[-1].slots for row in firsts])
+            self._recurrent.stores = {
+                name: cache.snapshots.read(name, ends) for name in cache.snapshots.stores
+            }
+            self._packing.scans = plan_side_branches(self._recurrent, tokens.shape[1], device)
+
     def states(self, activate: Activate) -> Iterator[tuple[np.ndarray, Tensor]]:
         with activate(None):
             states = self._forward(self._packing).unflatten(0, (-1, self._shape[1]))
             yield np.arange(self._shape[0]), states[self._copies.tolist()]
-        for block in self._packing.blocks:
-            block.masks, block.lookup = {}, None
+        for block in self._packing.layout.blocks.each:
+            block.masks, block.lookups = {}, {}
+        stores: dict[Any, Tensor] = self._recurrent.stores
+        self._recurrent.stores = {name: store for name, store in stores.items() if name[0] >= self._lowest}
 
     @property
     def nbytes(self) -> int:
-        return sum(entries.nbytes for entries in self._kept.values())
+        return sum(entries.nbytes for entries in self._kept.values()) + self._recurrent.nbytes
 
 
 def _pack_branches(
@@ -134,7 +146,8 @@ def _pack_branches(
             )
         )
     slots = np.arange(count * width)
-    return Packing(*map(on_device, (tokens.ravel(), positions, slots)), blocks, on_device(order), cache=None)  # type: ignore
+    layout = SideLayout(Blocks(blocks, on_device(order)))
+    return Packing(on_device(tokens.ravel()), on_device(positions), on_device(slots), layout, cache=None)
 
 
 class PlainBranches:

@@ -1,87 +1,155 @@
-"""Decode steps as CUDA graphs: a step's hundreds of small kernels are launched in one call."""
+"""Passes as CUDA graphs, so that a layer's dozens of small kernels are launched in one call.
 
-from collections.abc import Callable, Sequence
+A pass is captured in pieces, between the operations that depend on the layout or on the KV cache. Those run
+eagerly. So a capture depends only on the number of tokens: it serves prefill and decode alike, at any
+context length, and stays valid when the cache grows or moves.
+"""
 
-import numpy as np
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
-from .attention import Block, Packing, slot_table
-from .cache import SCRATCH, KVCache
-from .tree import Branch
+from .packing import Operation, Packing
 
-Step = Callable[[], Tensor]
-_SHORTEST = 256
+log = logging.getLogger(__name__)
+
+_FEWEST_TOKENS = 16
+_STEP = 256  # Up to about so many tokens, a pass takes as long as reading the weights, so padding is free.
 
 
-class CudaRecorder:
-    """Records a step, and returns the function that replays it."""
+@dataclass(frozen=True)
+class _Deferred:
+    """An eager operation between two graphs, with the fixed buffers that it reads and fills."""
 
-    def __init__(self) -> None:
-        self._first: torch.cuda.CUDAGraph | None = None  # the others share its memory, so it has to stay
+    operation: Operation
+    inputs: list[Tensor]
+    output: Tensor
 
-    def __call__(self, step: Step) -> Step:
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            step()  # libraries set themselves up on first use, which a graph can't hold
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        pool = self._first.pool() if self._first else None
-        # NCCL's watchdog thread makes CUDA calls of its own, which the default mode takes for errors.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            output = step()
-        self._first = self._first or graph
 
-        def replay() -> Tensor:
+@dataclass(frozen=True)
+class _Capture:
+    graphs: list[torch.cuda.CUDAGraph]
+    between: list[_Deferred]  # One fewer than the graphs.
+    output: Tensor
+
+
+class CudaGraphs:
+    """One capture for each padded number of tokens. It reads the weights in place."""
+
+    def __init__(self, forward: Callable[[Packing], Tensor], most_tokens: int) -> None:
+        self._forward, self._most_tokens = forward, _padded(most_tokens)
+        self._captures: dict[int, _Capture] = {}
+        self._buffers: dict[tuple, Tensor] = {}  # Shared by all layers and captures.
+        self._first: torch.cuda.CUDAGraph | None = None  # The others share its memory pool.
+        self.replayed = self.eager = 0  # Counts of passes.
+        self.enabled = True
+
+    def release(self) -> None:
+        """Drop every capture, which frees their memory pool. They are made again when they are needed."""
+        self._captures, self._buffers, self._first = {}, {}, None
+
+    def __call__(self, packing: Packing) -> Tensor:
+        count = len(packing.tokens)
+        if (capture := self._capture_for(packing)) is None:
+            self.eager += 1
+            return self._forward(packing)
+        self.replayed += 1
+        for name in ("tokens", "positions"):
+            self._buffer(name, packing.tokens, count).copy_(getattr(packing, name))
+        for graph, deferred in zip(capture.graphs, capture.between, strict=False):
             graph.replay()
-            return output
+            result = deferred.operation(packing, *(each[:count] for each in deferred.inputs))
+            if result is not None:
+                deferred.output[:count] = result
+        capture.graphs[-1].replay()
+        return capture.output[:count].clone()
 
-        return replay
+    def _capture_for(self, packing: Packing) -> _Capture | None:
+        size = _padded(len(packing.tokens))
+        if not self.enabled or size > self._most_tokens:
+            return None
+        if size not in self._captures:
+            tokens, positions = (self._buffer(name, packing.tokens, size) for name in ("tokens", "positions"))
+            try:
+                self._captures[size] = self._capture(replace(packing, tokens=tokens, positions=positions))
+            except torch.OutOfMemoryError:
+                self.release()
+                raise
+            except RuntimeError as error:
+                log.warning(f"Going on without CUDA graphs, since this model can't be captured: {error}")
+                self.release()
+                self.enabled = False
+        return self._captures.get(size)
+
+    def _capture(self, packing: Packing) -> _Capture:
+        graphs = []
+
+        def new_graph() -> AbstractContextManager:
+            graphs.append(torch.cuda.CUDAGraph())
+            pool = self._first.pool() if self._first else None
+            self._first = self._first or graphs[-1]
+            # NCCL's watchdog thread makes CUDA calls of its own, which the default mode takes for errors.
+            return torch.cuda.graph(graphs[-1], pool=pool, capture_error_mode="thread_local")
+
+        # Libraries set themselves up on first use, which a graph can't hold. That run also makes the buffers.
+        with _side_stream():
+            self._in_pieces(packing, ExitStack)
+            if not self._captures:
+                self._in_pieces(packing, _refusing_syncs)
+        return _Capture(graphs, *self._in_pieces(packing, new_graph))
+
+    def _in_pieces(
+        self, packing: Packing, piece: Callable[[], AbstractContextManager]
+    ) -> tuple[list[_Deferred], Tensor]:
+        """Run a pass with each piece inside a context of its own, and only note the eager operations."""
+        between, size = [], len(packing.tokens)
+        with ExitStack() as current:
+
+            def defer(operation: Operation, *inputs: Tensor) -> Tensor:
+                buffers = [self._buffer(place, each, size).copy_(each) for place, each in enumerate(inputs)]
+                current.close()
+                between.append(_Deferred(operation, buffers, self._buffer("result", inputs[0], size)))
+                current.enter_context(piece())
+                return between[-1].output
+
+            current.enter_context(piece())
+            states = self._forward(replace(packing, defer=defer))
+            return between, self._buffer("states", states, size).copy_(states)
+
+    def _buffer(self, role: str | int, like: Tensor, tokens: int) -> Tensor:
+        key = role, like.shape[1:], like.dtype
+        if key not in self._buffers:
+            self._buffers[key] = like.new_zeros(self._most_tokens, *like.shape[1:])
+        return self._buffers[key][:tokens]
 
 
-class DecodeGraphs:
-    """One recording for each padded shape. It reads its input from fixed buffers, and the weights in place."""
-
-    def __init__(
-        self,
-        forward: Callable[[Packing], Tensor],
-        cache: KVCache,
-        device: torch.device,
-        record: Callable[[Step], Step],
-    ) -> None:
-        self._forward, self._cache, self._device, self._record = forward, cache, device, record
-        self._recordings: dict[tuple[int, int], tuple[Tensor, Tensor, Step]] = {}
-        self._epoch = cache.epoch
-
-    def __call__(self, branches: Sequence[Branch]) -> Tensor:
-        """The states after branches that each have one unread token."""
-        if self._epoch != self._cache.epoch:  # the cache has moved, and recordings point to the old one
-            self._recordings.clear()
-            self._epoch = self._cache.epoch
-        shape = _round_up(len(branches)), _round_up(max(_SHORTEST, *(len(b.tokens) for b in branches)))
-        inputs = np.array([[0], [0], [SCRATCH]]).repeat(shape[0], axis=1)
-        inputs[:, : len(branches)] = np.transpose([(b.tokens[-1], b.start, b.slots[-1]) for b in branches])
-        fresh = torch.from_numpy(inputs), torch.from_numpy(slot_table(branches, *shape))
-        if shape not in self._recordings:
-            self._recordings[shape] = self._start(*(tensor.to(self._device) for tensor in fresh))
-        input_buffer, key_buffer, replay = self._recordings[shape]
-        input_buffer.copy_(fresh[0])
-        key_buffer.copy_(fresh[1])
-        return replay()[: len(branches)].clone()
-
-    def _start(self, inputs: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Step]:
-        def step() -> Tensor:
-            rows = torch.arange(len(keys), device=self._device)
-            tokens, positions, slots = inputs
-            return self._forward(
-                Packing(tokens, positions, slots, [Block(rows[:, None], keys)], rows, self._cache)
-            )
-
-        return inputs, keys, self._record(step)
+def _padded(tokens: int) -> int:
+    if tokens > _STEP:
+        return tokens + -tokens % _STEP
+    return max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
 
 
-def _round_up(size: int) -> int:
-    """To 2^k or 1.5 x 2^k: few shapes to record, and at most a third of each is padding."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if size <= power * 3 // 4 else power
+@contextmanager
+def _side_stream() -> Iterator[None]:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        torch.cuda.current_stream().wait_stream(side)
+
+
+@contextmanager
+def _refusing_syncs() -> Iterator[None]:
+    """A wait for the GPU would break a capture midway. Here it raises an ordinary error."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -4,21 +4,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..loading import Model, base_of, decoder_layers, precision
+from ..loading import Model, base_of, decoder_layers, precision, trainable
 from .branches import PlainBranches, SideBranches
 from .cache import KVCache, KVHandle
+from .graphs import CudaGraphs
 from .tree import Branch, grow_tree, in_batches
 
 Sequences = Sequence[np.ndarray]
 KVHandles = Sequence[KVHandle | None]
+
+
+_UNGROUPED = "foresay_ungrouped_sdpa"
+
+
+class PassSize(NamedTuple):
+    tokens: int
+    divisible: bool  # Whether a lower `batch_tokens` would split it. One episode's turns stay together.
 
 
 class Network(ABC):
@@ -31,12 +42,25 @@ class Network(ABC):
         self.batch_tokens = batch_tokens
         self.cache = KVCache()
         self.checkpointing = False
-        self.tapped: tuple[int, ...] = ()  # the layers whose outputs `tapped_outputs` gives
-        self.frozen = 0  # how many layers from the bottom an update can take from the rollout's memory
+        self.tapped: tuple[int, ...] = ()  # The layers whose outputs `tapped_outputs` gives.
+        self.frozen = 0  # An update can take the output of so many bottom layers from the KV cache.
+        self.graphs: CudaGraphs | None = None
+        # These two tell which setting to lower when memory runs out.
+        self.last_pass: PassSize | None = None  # Of `states`.
+        self.most_sequences = 0  # In one call of `forward_cached`.
+        if self.device.type == "cuda":
+            # cuDNN's attention builds a plan for each new shape, and under a mask its backward pass gives
+            # NaN at some lengths (pytorch#196678).
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """One line on the path that passes take through the model, for the run's log."""
 
     @abstractmethod
     def forward_cached(self, sequences: Sequences, handles: KVHandles) -> tuple[Tensor, KVHandles]:
-        """The state after each sequence, reusing what its memory has read, and its new memory."""
+        """The state after each sequence, and its new handle. What its old handle has read is not read again."""
 
     @abstractmethod
     def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
@@ -53,7 +77,7 @@ class Network(ABC):
 
     @abstractmethod
     def tapped_outputs(self, tokens: np.ndarray, positions: np.ndarray, kv: KVHandle | None) -> Tensor:
-        """[positions, tapped layers, hidden size], for a sequence that `read_on` has just read."""
+        """[positions, tapped layers, hidden size], for a sequence that `forward_cached` has just read."""
 
     @abstractmethod
     def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:
@@ -64,6 +88,7 @@ class Network(ABC):
         """How many tokens `states` would hold in memory for these."""
 
     def tap(self, layers: Sequence[int]) -> None:
+        """From now on, keep the outputs of these layers for `tapped_outputs`."""
         self.tapped = tuple(layers)
         self.cache.clear()
 
@@ -75,7 +100,7 @@ class Network(ABC):
         ]
 
     def enable_checkpointing(self) -> None:
-        """transformers' own works only in training mode, whose dropout would part trained from sampled."""
+        """transformers' own needs training mode, whose dropout would change the sampled tokens' logprobs."""
 
         def run(forward: Any, *arguments: Any, **options: Any) -> Any:
             if torch.is_grad_enabled():
@@ -86,11 +111,35 @@ class Network(ABC):
         for layer in self.layers:
             layer.forward = partial(run, layer.forward)
 
+    def _note_pass(self, branches: list[Branch]) -> None:
+        self.last_pass = PassSize(self.cost(branches), divisible=len(branches) > 1)
+
+    def _describe(self, path: str) -> str:
+        dtype = str(self.base.dtype).removeprefix("torch.")
+        line = f"{self.base.config.model_type} in {dtype} on {self.device}: {path}."
+        experts = [module for name, module in self.layers.named_modules() if name.endswith(".experts")]
+        if experts and trainable(self.layers) and not any(map(trainable, experts)):
+            line += " LoRA does not reach the routed experts, which stay frozen."
+        return line
+
 
 class PlainNetwork(Network):
     """The model's own forward pass over whole sequences, with no cache."""
 
+    def __init__(self, model: Model, batch_tokens: int) -> None:
+        super().__init__(model, batch_tokens)
+        uses_sdpa = (
+            self.base.config._attn_implementation == "sdpa" and self.base._can_set_attn_implementation()
+        )
+        if uses_sdpa and self.device.type != "cpu" and self.base.dtype == torch.float32:
+            self.base.set_attn_implementation(_UNGROUPED)
+
+    @property
+    def description(self) -> str:
+        return self._describe("its own forward pass with no KV cache, so each choice reads its whole episode")
+
     def forward_cached(self, sequences: Sequences, handles: KVHandles) -> tuple[Tensor, KVHandles]:
+        self.most_sequences = max(self.most_sequences, len(sequences))
         batches = self.batches(sequences)
         states = [
             self.states([sequences[i] for i in batch], [np.array([len(sequences[i]) - 1]) for i in batch])
@@ -100,6 +149,7 @@ class PlainNetwork(Network):
 
     def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
         branches = grow_tree(sequences)
+        self._note_pass(branches)
         row_of = {member: row for row, branch in enumerate(branches) for member in branch.members}
         rows = np.repeat([row_of[index] for index in range(len(sequences))], [len(p) for p in positions])
         wanted = rows.tolist(), np.concatenate(positions).tolist()
@@ -139,3 +189,16 @@ def logits_at(model: Any, tokens: Tensor, places: tuple[Any, ...]) -> Tensor:
     head = base.get_output_embeddings()
     with precision(base), head.register_forward_pre_hook(lambda _, inputs: inputs[0][places][None]):
         return model(input_ids=tokens, use_cache=False).logits[0]
+
+
+def _ungrouped_sdpa(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> Any:
+    """transformers' SDPA, with keys for every head. In float32, CUDA takes grouped heads only in quadratic memory."""
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+    ungrouped = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return AttentionInterface()["sdpa"](ungrouped, query, key, value, *rest, **options)
+
+
+AttentionInterface.register(_UNGROUPED, _ungrouped_sdpa)
+AttentionMaskInterface.register(_UNGROUPED, AttentionMaskInterface()["sdpa"])

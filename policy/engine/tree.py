@@ -16,9 +16,9 @@ class Branch:
     """A sequence of which only `tokens[start:]` has still to be read."""
 
     tokens: np.ndarray
-    slots: np.ndarray  # where each token's keys and values are kept
+    slots: np.ndarray  # Where each token's keys and values are kept.
     start: int
-    members: list[int]  # the sequences that it holds: itself, and those that it merely extends
+    members: list[int]  # The indices of its own sequence, and of those that are prefixes of it.
 
     @property
     def unread(self) -> int:

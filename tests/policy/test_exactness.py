@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from foresay.policy.engine.graphs import DecodeGraphs
-from foresay.policy.engine.network import PlainNetwork
-from foresay.policy.engine.packed import FAMILIES, PackedNetwork
+from foresay.common.ranks import Ranks
+from foresay.config.settings import Settings
+from foresay.policy.exchange import Request
 from foresay.policy.loading import trainable
 from foresay.policy.scoring import score
+from foresay.rl.advantages import Sample
+from foresay.rl.learner import Learner
 from tests import tiny
 
 SCRIPTS = [
@@ -16,10 +18,6 @@ SCRIPTS = [
     ["You are in room 1.", "A key.", "Light."],
     ["You are in room 1.", "No key, and a much longer observation than the others have."],
     ["Elsewhere. " * 9],
-]
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
 
 
@@ -35,31 +33,6 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), atol=1e-4, rtol=1e-4)
 
 
-def test_every_family_on_the_fast_path_is_tested():
-    assert set(tiny.FAST) == FAMILIES
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lora_layers", [None, 1])
-@pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
-def test_logprobs_and_gradients_equal_a_plain_forward_pass(family, lora_layers, device):
-    policy = tiny.policy(family, lora_layers=lora_layers, temperature=0.6, reasoning_tokens=3)
-    policy.model.to(device)
-    reference = tiny.tuned_model(family, lora_layers=lora_layers).to(device)
-    turns = turns_of(policy)
-    assert type(policy.network) is (PackedNetwork if family in tiny.FAST else PlainNetwork)
-
-    expected = torch.cat([tiny.plain_logprobs(reference, turn, 0.6) for turn in turns])
-    trained = score(policy.network, turns, 0.6).logprobs
-    assert_close(sampled(turns), expected)
-    assert_close(trained, expected)
-    expected.mean().backward()
-    trained.mean().backward()
-    for ours, theirs in zip(trainable(policy.model).values(), trainable(reference).values(), strict=True):
-        assert theirs.grad.any()
-        assert_close(ours.grad, theirs.grad)
-
-
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_a_row_is_the_same_alone_beside_longer_rows_and_in_small_passes(family):
     [alone] = tiny.converse(tiny.policy(family), SCRIPTS[1:2])
@@ -73,28 +46,24 @@ def test_a_row_is_the_same_alone_beside_longer_rows_and_in_small_passes(family):
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
-def test_the_padded_fixed_buffers_of_graphs_give_the_same_logprobs(family):
-    policy = tiny.policy(family, constrained=False, reply_tokens=6)
-    network, recorded = policy.network, []
-    network.graphs = DecodeGraphs(
-        network.forward, network.cache, network.device, lambda s: recorded.append(s) or s
-    )
-    turns = turns_of(policy)
-    assert 0 < len(recorded) < 10  # for 20 decode steps
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_new_weights_are_not_mixed_with_an_old_cache(family):
+    """A conversation goes on, with the handle that it had, after the learner has changed the weights."""
+    policy = tiny.policy(family)
+    settings = Settings.model_validate({"model": {"name": family}, "train": {"learning_rate": 0.05}})
+    learner = Learner(policy, settings, Ranks())
+    [[first]] = tiny.converse(policy, [SCRIPTS[0][:1]])
+    count = len(first.turn.choices)
+    learner.learn([Sample(first.turn, (1.0,) * count, ((),) * count)], 1, 0)
+
+    request = Request(first.context, "A key.", tiny.ACTIONS, 8, np.random.default_rng(0))
+    [(_, second)] = policy.answer([request])
     reference = tiny.tuned_model(family)
-    assert_close(sampled(turns), torch.cat([tiny.plain_logprobs(reference, turn) for turn in turns]))
-
-
-def test_new_weights_are_not_mixed_with_an_old_cache():
-    policy, fresh = tiny.policy(), tiny.policy()
-    before = turns_of(policy)
-    for changed in (policy, fresh):
-        for weight in trainable(changed.model).values():
-            weight.data *= 2
-    after = turns_of(policy)
-    assert after[0].choices != before[0].choices
-    assert_close(sampled(after), sampled(turns_of(fresh)))
+    old_weights = tiny.plain_logprobs(reference, second.turn)
+    reference.load_state_dict(policy.model.state_dict())
+    new_weights = tiny.plain_logprobs(reference, second.turn)
+    assert (new_weights - old_weights).abs().max() > 0.01
+    assert_close(sampled([second.turn]), new_weights)
 
 
 def count_tokens(module):

@@ -1,0 +1,53 @@
+"""Trying the fast path on a family that the tests don't cover, against the model's own forward pass."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..loading import precision
+from .network import Network
+
+_LENGTH, _FORK = 12, 5
+# Of the typical logit's error, over the logits' spread. Rounding stays well below it, and a token that
+# sees the wrong context well above.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+class Trial:
+    """Made before a network takes the model over."""
+
+    @torch.no_grad()
+    def __init__(self, base: Any) -> None:
+        vocabulary = base.get_output_embeddings().out_features
+        self._tokens = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 4, (3, _LENGTH))
+        self._tokens[1, :_FORK] = self._tokens[0, :_FORK]
+        self._tolerance = _TOLERANCE.get(base.dtype, 0.1)
+        with precision(base):
+            tokens = torch.from_numpy(self._tokens).to(base.device)
+            self._expected = base(input_ids=tokens, use_cache=False).logits.float()
+
+    def check(self, network: Network) -> None:
+        """Raise NotImplementedError unless a training pass, a prefill and a decode step all agree with it."""
+        late = np.arange(_FORK, _LENGTH)
+        with torch.no_grad():
+            states = network.states(list(self._tokens), [late] * len(self._tokens))
+            self._compare("a training pass", network.head(states, None), self._expected[:, _FORK:])
+        handles: Any = [None] * len(self._tokens)
+        with torch.inference_mode():
+            for name, length in (
+                ("a prefill", _FORK + 2),
+                ("a second prefill", _LENGTH - 1),
+                ("a decode step", _LENGTH),
+            ):
+                states, handles = network.forward_cached(list(self._tokens[:, :length]), handles)
+                self._compare(name, network.head(states, None), self._expected[:, length - 1])
+
+    def _compare(self, name: str, logits: torch.Tensor, expected: torch.Tensor) -> None:
+        expected = expected.reshape(logits.shape)
+        # The median, since rounding can send a single token to another expert.
+        error = ((logits - expected).std(-1) / expected.std(-1)).median().item()
+        if not error <= self._tolerance:
+            raise NotImplementedError(
+                f"in {name}, its logits differ from its own by {error:.1%} of their spread"
+            )
