@@ -1,4 +1,4 @@
-"""Fitting the card: work that runs out of memory is done again in a thriftier way, with the same result."""
+"""Work that runs out of GPU memory is done again with settings that need less, and gives the same result."""
 
 import gc
 import logging
@@ -21,7 +21,8 @@ ADVICE = (
     "their least, start a run with a lower sampling.context_tokens or model.lora_layers, or use more GPUs "
     "for model.tuning=full."
 )
-_EFFICIENT_TOKENS = 1024  # a smaller pass loses more speed than checkpointing does
+_EFFICIENT_TOKENS = 1024  # A smaller pass loses more speed than checkpointing does.
+_FEWEST_TOKENS = 256
 
 
 def within_memory(work: Callable[[], Result], economise: Callable[[], str | None]) -> Result:
@@ -30,7 +31,7 @@ def within_memory(work: Callable[[], Result], economise: Callable[[], str | None
         try:
             return work()
         except torch.OutOfMemoryError:
-            pass  # its traceback holds the tensors until this block ends
+            pass  # Its traceback holds the tensors until this block ends.
         if (saving := economise()) is None:
             raise InputError(ADVICE)
         log.warning(f"Out of memory. Going on with {saving}.")
@@ -39,24 +40,46 @@ def within_memory(work: Callable[[], Result], economise: Callable[[], str | None
 
 
 def economise_update(network: Network) -> str | None:
-    """The cheapest saving first."""
-    if network.cache.stays_for_updates:
+    """Make the cheapest change that shrinks the pass that failed."""
+    had_graphs = _release_graphs(network)
+    if network.cache.stays_for_updates and network.cache.nbytes:
         network.cache.stays_for_updates = False
-        return "the rollout's cache freed for each update"
-    if not network.checkpointing and network.batch_tokens <= _EFFICIENT_TOKENS:
+        return "the rollout's KV cache freed for each update"
+    tokens, divisible = network.last_pass or (network.batch_tokens, True)
+    tokens = min(tokens, network.batch_tokens)
+    if divisible and tokens > (_FEWEST_TOKENS if network.checkpointing else _EFFICIENT_TOKENS):
+        while network.batch_tokens >= tokens:
+            network.batch_tokens //= 2
+        return f"compute.batch_tokens={network.batch_tokens}"
+    if not network.checkpointing:
         network.enable_checkpointing()
         return "compute.gradient_checkpointing=true"
-    if network.batch_tokens <= _EFFICIENT_TOKENS // 4:
-        return None
-    network.batch_tokens //= 2
-    return f"compute.batch_tokens={network.batch_tokens}"
+    return _without_graphs(network) if had_graphs else None
 
 
 def economise_rollout(network: Network, envs: EnvPool) -> str | None:
+    """Play fewer episodes at once than were under way, since the KV cache holds them all."""
     for env in envs.runners:
-        env.close()  # some are in the middle of a step
+        env.close()  # Some are in the middle of a step.
     network.cache.shrink()
+    had_graphs = _release_graphs(network)
     if len(envs.runners) == 1:
-        return None
-    del envs.runners[len(envs.runners) // 2 :]
+        return _without_graphs(network) if had_graphs else None
+    under_way = min(network.most_sequences or len(envs.runners), len(envs.runners))
+    network.most_sequences = 0
+    while len(envs.runners) >= max(under_way, 2):
+        del envs.runners[len(envs.runners) // 2 :]
     return f"compute.batch_episodes={len(envs.runners)}"
+
+
+def _release_graphs(network: Network) -> bool:
+    """Free the CUDA graphs' memory pool, and say whether they were in use. Later passes capture them again."""
+    if not (network.graphs and network.graphs.enabled):
+        return False
+    network.graphs.release()
+    return True
+
+
+def _without_graphs(network: Network) -> str:
+    network.graphs = None
+    return "compute.cuda_graphs=false"
