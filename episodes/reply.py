@@ -62,12 +62,25 @@ class Reply:
     action_span: tuple[int, int] | None = None  # Where the text between the action's tags lies.
 
 
-def format_instructions(reasoning: bool, frame: Frame = TAGS, single_turn: bool = False) -> str:
+def format_instructions(
+    reasoning: bool, frame: Frame = TAGS, single_turn: bool = False, tags_forced: bool = False
+) -> str:
+    """What the model is told about the form of its reply.
+
+    Args:
+        reasoning: Whether it reasons before it acts.
+        frame: What stands around the action.
+        single_turn: Whether an episode is one question and one answer.
+        tags_forced: Whether decoding writes the tags for the model.
+    """
+    if single_turn and tags_forced:
+        # Small models answer with whatever example of the form they are shown, and here they need none.
+        opening = "Think first. Then give" if reasoning else "Give"
+        return f"{opening} your answer, and then the chance in percent that it is right."
     opening = f"Think inside {THINK}{END_THINK}, then reply" if reasoning else "Reply"
     if single_turn:
-        # Small models copy whatever stands between the tags, so nothing does.
         return (
-            f"{opening} with the answer inside {frame.opening}{frame.closing}, and then {CONF}NN{END_CONF}. "
+            f"{opening} with {frame.opening}the answer{frame.closing}{CONF}NN{END_CONF}. "
             "NN, from 00 to 99, is the chance in percent that the answer is right."
         )
     return (

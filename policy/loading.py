@@ -19,9 +19,10 @@ from peft import (
 )
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mxfp4Config, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
+from transformers.utils.quantization_config import Mxfp4Config
 
 from ..common.digests import file_digest, short_digest
 from ..common.errors import InputError, did_you_mean
@@ -95,7 +96,9 @@ def load_model(settings: ModelSettings, device: torch.device, seed: int = 0) -> 
     """
     model = _load(settings, device, choose_dtype(settings, device))
     if is_whole(settings.adapter):
-        model.name_or_path = settings.name  # Gates and estimators know it by that name and its digest.
+        base_of(
+            model
+        ).name_or_path = settings.name  # Gates and estimators know it by that name and its digest.
         return model
     if settings.tuning == "full":
         return (merge_adapter(model) if isinstance(model, PeftModel) else model).requires_grad_()
@@ -117,7 +120,7 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
     place = f"{'model.adapter' if whole else 'model.name'}: {source}"
     with _loading(place):
         packed = _quantization(AutoConfig.from_pretrained(source), settings) == "mxfp4"
-        base, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source,
             dtype=dtype,
             device_map=device,
@@ -126,6 +129,7 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
             ignore_mismatched_sizes=True,  # They are refused below, by name.
             **({"quantization_config": Mxfp4Config(dequantize=True)} if packed else {}),
         )
+    base, report = loaded
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     fix = "Download or save the model again, with the config.json that belongs to it."
     _require_whole(place, report["missing_keys"], report["unexpected_keys"], misshapen, fix)
@@ -213,7 +217,7 @@ def _load_adapter(base: PreTrainedModel, folder: str) -> PeftModel:
         )  # Nothing can be copied into such weights, only put in their place.
         report = model.load_adapter(
             folder,
-            model.active_adapter,
+            "default",
             is_trainable=True,
             torch_device="cpu" if on_meta else str(base.device),
             low_cpu_mem_usage=on_meta,

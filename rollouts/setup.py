@@ -13,6 +13,7 @@ from ..policy.decoding.tools import native_frame
 from ..policy.exchange import Answerer
 from ..policy.loading import load_model, load_tokenizer
 from ..policy.policy import Policy
+from ..policy.settings import SamplingSettings
 from .env_pool import EnvPool, Split
 
 
@@ -25,7 +26,7 @@ def load_policy(
     return Policy(
         load_model(model, ranks.device, settings.seed),
         tokenizer,
-        prompt or _prompt_for(split, settings, frame),
+        prompt or _prompt_for(split, settings.sampling, frame),
         settings.sampling,
         settings.compute.batch_tokens,
         settings.compute.cuda_graphs,
@@ -35,15 +36,16 @@ def load_policy(
 def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | None = None) -> Answerer:
     from ..policy.server import ServerPolicy  # Its client is an optional extra.
 
-    prompt = prompt or _prompt_for(split, settings, TAGS)
+    free = settings.sampling.model_copy(update={"constrained": False})  # A server has to be told the tags.
+    prompt = prompt or _prompt_for(split, free, TAGS)
     return ServerPolicy(
         url, settings.model.name, prompt, settings.sampling, settings.compute.server_requests, field_spans
     )
 
 
-def _prompt_for(split: Split, settings: Settings, frame: Frame) -> Prompt:
+def _prompt_for(split: Split, sampling: SamplingSettings, frame: Frame) -> Prompt:
     return Prompt.for_game(
-        split.instructions, split.max_steps, settings.sampling, frame, split.system, split.single_turn
+        split.instructions, split.max_steps, sampling, frame, split.system, split.single_turn
     )
 
 

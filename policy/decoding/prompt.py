@@ -33,7 +33,9 @@ class Prompt:
         single_turn: bool = False,
     ) -> "Prompt":
         """The prompt that gives an environment's instructions, and then the format of a reply."""
-        how_to_reply = format_instructions(sampling.reasoning_tokens > 0, frame, single_turn)
+        how_to_reply = format_instructions(
+            sampling.reasoning_tokens > 0, frame, single_turn, sampling.constrained
+        )
         instructions = f"{how_to_play}\n{how_to_reply}".strip()
         return cls(instructions, sampling.show_admissible, max_steps, frame, system, single_turn)
 

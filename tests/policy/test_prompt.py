@@ -126,4 +126,9 @@ def test_a_single_turn_has_no_countdown_and_nothing_to_parrot():
     prompt = Prompt.for_game("", 30, SamplingSettings(), single_turn=True)
     message = prompt.message("What is 2 + 2?", None, 30, first=True)
     assert "What is 2 + 2?" in message
-    assert not any(words in message for words in ("Steps left", "next action", "episode"))
+    assert not any(words in message for words in ("Steps left", "next action", "episode", "<action>", "NN"))
+
+
+def test_a_single_turn_that_is_written_freely_is_told_the_tags():
+    prompt = Prompt.for_game("", 30, SamplingSettings(constrained=False), single_turn=True)
+    assert "</action><conf>NN</conf>" in prompt.instructions
