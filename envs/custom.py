@@ -14,6 +14,7 @@ import numpy as np
 
 from ..common.errors import InputError
 from ..episodes.messages import as_observation
+from .adapters.base import Adapter
 from .awaiting import awaited
 from .base import StepResult, TaskEnv
 from .splits import check_split, seed_for, split_of
@@ -41,6 +42,8 @@ class CustomEnv(TaskEnv):
         self, env: Any, name: str, split: str, is_split: bool, max_steps: int | None, success_at: float | None
     ) -> None:
         self._env, self._name = env, name
+        self.adapter = env if isinstance(env, Adapter) else None  # None for the user's own class.
+        self.notes = self.adapter.notes if self.adapter else ()
         if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
             raise self._wrong(
                 "it", env, "An environment has reset() and step(), or reset() and tool methods."
@@ -68,7 +71,7 @@ class CustomEnv(TaskEnv):
 
     @property
     def single_turn(self) -> bool:
-        return self.max_steps == 1
+        return self.max_steps == 1 or self._attribute("single_turn") is True
 
     def begin(self, task_id: str) -> StepResult:
         if self._listed is None:
@@ -88,7 +91,10 @@ class CustomEnv(TaskEnv):
         )
         terminated, truncated = self._flag("terminated", terminated), self._flag("truncated", truncated)
         done = terminated or truncated
-        self._rewards.append(self._reward(reward))
+        reward = self._reward(reward)
+        if self.adapter and (done or self._steps_left == 1):
+            reward += self._reward(self.adapter.final_reward())
+        self._rewards.append(reward)
         if done and observation is None:
             observation = ""  # Nobody reads the last one.
         elif self._toolbox and isinstance(observation, str):
@@ -99,7 +105,7 @@ class CustomEnv(TaskEnv):
             done=done,
             success=self._success(info, done),
             truncated=done and not terminated,
-            reward=self._rewards[-1],
+            reward=reward,
         )
 
     def oracle(self) -> str | None:
@@ -110,7 +116,10 @@ class CustomEnv(TaskEnv):
         return action
 
     def reseed(self, seed: int) -> None:
-        getattr(self._env, "unwrapped", self._env).np_random = np.random.default_rng(seed)
+        if self.adapter:
+            self.adapter.reseed(seed)
+        else:
+            getattr(self._env, "unwrapped", self._env).np_random = np.random.default_rng(seed)
 
     def close(self) -> None:
         if close := getattr(self._env, "close", None):

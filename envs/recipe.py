@@ -10,6 +10,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from ..common.errors import InputError, nearest
+from .adapters.hub import local_copy
+from .adapters.trl import TRL_OPTIONS, TrlEnv, is_trl_style
 from .awaiting import awaited, is_async
 from .base import TaskEnv
 from .custom import CustomEnv
@@ -22,6 +24,12 @@ BUILT_IN = {
     "search": "foresay/Search-v0",
     "maths": "foresay/Maths-v0",
     "tools": "foresay/Tools-v0",
+}
+ADAPTERS = {
+    "dataset": f"{__package__}.adapters.dataset:DatasetEnv",
+    "openenv": f"{__package__}.adapters.openenv:OpenEnvClient",
+    "gem": f"{__package__}.adapters.gem:GemEnv",
+    "textarena": f"{__package__}.adapters.textarena:TextArenaEnv",
 }
 CODE_OPTIONS = ("reward", "service")  # Options of our environments that name the user's own function.
 _COMMON_OPTIONS = ("split", "max_steps", "system", "success_at")  # A constructor gets those that it names.
@@ -39,6 +47,8 @@ class EnvRecipe:
     @classmethod
     def find(cls, name: str, options: Mapping[str, Any]) -> "EnvRecipe":
         """`name` is one of ours, `module:Class`, a Gymnasium id, or `module:id` if importing registers it."""
+        if name.lower() in ADAPTERS:
+            return cls(name.lower(), ADAPTERS[name.lower()], options)
         name = BUILT_IN.get(name.lower(), name)
         module, _, member = name.rpartition(":")
         if "#" in member:
@@ -52,7 +62,7 @@ class EnvRecipe:
         if callable(members.get(member.partition(".")[0])):
             return cls(member, name, options)
         if member not in gymnasium.registry:
-            meant = nearest(member, [*members, *BUILT_IN, *gymnasium.registry])
+            meant = nearest(member, [*members, *BUILT_IN, *ADAPTERS, *gymnasium.registry])
             raise InputError(f"env.name: there is no environment {member!r}. The nearest is {meant!r}.")
         spec = gymnasium.registry[member]
         entry_point = spec.entry_point if isinstance(spec.entry_point, str) else name_of(spec.entry_point)
@@ -61,7 +71,8 @@ class EnvRecipe:
     @property
     def modules(self) -> list[str]:
         """Those that a worker has to import."""
-        return [path.partition(":")[0] for path in self._code]
+        libraries = [self.name] if self.name in ("gem", "textarena") else []
+        return [*(path.partition(":")[0] for path in self._code), *libraries]
 
     @property
     def importable(self) -> bool:
@@ -74,10 +85,20 @@ class EnvRecipe:
         local = [path for path in self._code if not is_importable(path)]
         return all(is_async(find_callable(path, "env")) for path in local)
 
+    def with_local_data(self) -> "EnvRecipe":
+        """The recipe with its Hub data set fetched, so that the workers need not each ask the Hub."""
+        takes_prompts = self.entry_point == ADAPTERS["dataset"] or "data" in self._adapter_options
+        if not takes_prompts or "data" not in self.options:
+            return self
+        options = dict(self.options)
+        options["data"] = str(local_copy(options["data"], options.pop("subset", None)))
+        return replace(self, options=options)
+
     def arguments(self, split: str) -> dict[str, Any]:
         """The constructor's arguments. An option that it doesn't take, or one that it lacks, is refused."""
         parameters = inspect.signature(self._factory).parameters
-        given = {**self.options, "split": split}
+        given = {key: value for key, value in self.options.items() if key not in self._adapter_options}
+        given["split"] = split
         arguments = {
             key: value for key, value in given.items() if key in parameters or key not in _COMMON_OPTIONS
         }
@@ -102,9 +123,14 @@ class EnvRecipe:
             env: Any = gymnasium.make(bare, **arguments)
         else:
             env = awaited(self._factory(**arguments))
+        is_split = "split" in arguments
+        if is_trl_style(env):
+            env, is_split = TrlEnv(env, split, success_at, **self._adapter_options), True
+        elif self._adapter_options:
+            raise InputError(f"env.{next(iter(self._adapter_options))}: {self.name} has no such option.")
         if not isinstance(env, TaskEnv):
             limit = max_steps or (self.spec and self.spec.max_episode_steps)
-            env = CustomEnv(env, self.name, split, "split" in arguments, limit, success_at)
+            env = CustomEnv(env, self.name, split, is_split, limit, success_at)
         elif success_at is not None and "success_at" not in arguments:
             raise InputError(f"env.success_at: {self.name} judges success itself. Leave the setting out.")
         env.max_steps = max_steps or env.max_steps
@@ -114,6 +140,23 @@ class EnvRecipe:
     @property
     def _factory(self) -> Any:
         return find_callable(self.entry_point, "env.name")
+
+    @property
+    def _adapter_options(self) -> dict[str, Any]:
+        """The options for the adapter of a TRL environment, if the factory may give one and doesn't take them."""
+        factory = self._factory
+        parameters = inspect.signature(factory).parameters
+        if inspect.isclass(factory):
+            may_be_trl = is_trl_style(factory)
+        else:
+            may_be_trl = not self.spec and all(
+                each.kind is not each.VAR_KEYWORD for each in parameters.values()
+            )
+        return {
+            key: self.options[key]
+            for key in TRL_OPTIONS
+            if may_be_trl and key in self.options and key not in parameters
+        }
 
     @property
     def _code(self) -> list[str]:

@@ -1,7 +1,7 @@
 """An environment's own tools, offered in the form that a policy hands on to its model's chat template."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +13,16 @@ from ..episodes.messages import Message, decode_messages, encode_messages
 def tools_line(tools: Iterable[Tool]) -> str:
     """What opens the first observation of an environment that offers tools."""
     return f"<tools>{json.dumps([tool.as_openai() for tool in tools], ensure_ascii=False)}</tools>\n"
+
+
+def finishing_tool(taken: Container[str]) -> dict[str, Any]:
+    """A tool that ends the episode. Where every reply is held to be a call, the agent has no other way to stop."""
+    answer = {"type": "string", "description": "Your final answer, if the task asks for one."}
+    return {
+        "name": "finish_episode" if "finish" in taken else "finish",
+        "description": "End the episode, once the task is done.",
+        "parameters": {"type": "object", "properties": {"answer": answer}},
+    }
 
 
 class Toolbox:

@@ -40,7 +40,7 @@ class EnvPool:
     """One runner for each episode that is played at once. Leaving the `with` block closes them."""
 
     def __init__(self, env: EnvSettings, compute: ComputeSettings) -> None:
-        self._recipe, self._data = env.recipe(), env.data
+        self._recipe, self._data = env.recipe().with_local_data(), env.data
         self.runners = open_runners(
             self._recipe, compute.batch_episodes, compute.workers, compute.env_timeout
         )
@@ -53,7 +53,8 @@ class EnvPool:
                 self.warn_once(note, note)
             version = env.version
             # Our own environments know which files they read. The user's may read any that `env.data` holds.
-            if isinstance(env, CustomEnv) and self._data and (data := Path(self._data).expanduser()).exists():
+            is_users = isinstance(env, CustomEnv) and env.adapter is None
+            if is_users and self._data and (data := Path(self._data).expanduser()).exists():
                 version += f", data {path_digest(data)}"
             return Split(
                 name=name,

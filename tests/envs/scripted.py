@@ -25,6 +25,11 @@ class ScriptedPolicy:
         return Provenance("scripted", "", env=env, split=split)
 
 
+def saying(*actions):
+    script = iter(actions)
+    return lambda request: next(script)
+
+
 def open_pool(env, **compute):
     return EnvPool(EnvSettings.model_validate(env), ComputeSettings(**{"workers": False} | compute))
 

@@ -8,7 +8,7 @@ import pytest
 
 from foresay.common.errors import InputError
 from foresay.episodes.messages import Message, decode_messages
-from tests.envs.scripted import played, split_of_env
+from tests.envs.scripted import played, saying, split_of_env
 
 ADD = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 GOOD_STEP = ("Over.", 0.0, True, False, {"success": True})
@@ -29,11 +29,6 @@ class Coins:
     def step(self, action):
         self.left -= 1
         return "Again.", np.float64(action), self.left == 0, False, {}
-
-
-def saying(*actions):
-    script = iter(actions)
-    return lambda request: next(script)
 
 
 @pytest.mark.parametrize(
