@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ _ARGUMENT = re.compile(r"^ {1,4}(\w+)(?: *\(.*?\))?:(.*(?:\n {5,}.*)*)", re.MULT
 
 def is_trl_style(env: Any) -> bool:
     """Whether an environment, or its class, has TRL's interface and not Gymnasium's."""
-    kind = env if inspect.isclass(env) else type(env)
+    kind: Any = env if inspect.isclass(env) else type(env)
     if issubclass(kind, gymnasium.Env) or not hasattr(kind, "reset"):
         return False
     if not hasattr(kind, "step"):
@@ -96,7 +95,7 @@ class TrlEnv(Adapter):
             )
         prompt = self._row.get(self._prompt_column) or ""
         *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        addition = (
+        addition: Any = (
             (opening or "") if isinstance(last["content"], str) else [{"type": "text", "text": opening or ""}]
         )
         self._prompt = [*earlier, {**last, "content": last["content"] + addition}]
@@ -144,7 +143,7 @@ class TrlEnv(Adapter):
             self._table.close()
 
 
-def _schema_of(name: str, method: Callable[..., Any]) -> dict[str, Any]:
+def _schema_of(name: str, method: Any) -> dict[str, Any]:
     """From its type hints and Google-style docstring. transformers' own function would load torch in every worker."""
     try:
         parameters = TypeAdapter(method).json_schema()

@@ -29,7 +29,7 @@ _TIME_OF_DAY = re.compile(r"\d{1,2}:[0-5]\d")
 _ARITHMETIC = re.compile(r"[\d)}]\s*([-+*x^\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}]|\\(times|cdot|div))")
 _PERCENT = r"\%"
 _DIGITS = 120  # Exact values are compared to nearly this many.
-_EXACT, _FLOAT_NOISE, _ROUNDED = 1e-100, 1e-14, 1e-4  # Relative tolerances.
+_EXACT, _FLOAT_NOISE, _ROUNDED = 1e-100, 2e-15, 1e-4  # Relative tolerances.
 _NO_LIMIT: Any = None
 
 for module in ("parser", "grader"):  # Each warns that it has no limit.
