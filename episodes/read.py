@@ -27,6 +27,7 @@ def read_log(
     by: str | None = None,
     columns: Mapping[str, str] | None = None,
     scores: Sequence[str] = (),
+    outcomes: AnyPath | None = None,
 ) -> Log:
     """Read and check the steps of a file, without their text.
 
@@ -35,7 +36,10 @@ def read_log(
         by: A column or key whose values split the file into groups.
         columns: The file's names for ours, such as `{"success": "won"}`.
         scores: Further columns of a table to read as scores.
+        outcomes: A second file, whose outcomes are joined on by id.
     """
+    if outcomes is not None:
+        raise NotImplementedError("Outcomes can't be joined on from a second file yet.")
     names = ColumnNames(columns or {}, by, tuple(scores))
     match _read(episode_file(Path(path)), names):
         case StepTable() as table:
@@ -64,9 +68,9 @@ def read_texts(
             }
 
 
-def read_whole_episodes(path: Path) -> Iterator[Episode | LostEpisode]:
+def read_whole_episodes(path: Path, *, outcomes: AnyPath | None = None) -> Iterator[Episode | LostEpisode]:
     """The episodes of an episode file or a chat log, with their text, after the checks that any log gets."""
-    task_at_line = dict(read_log(path).rows.select("line", "task_id").unique().iter_rows())
+    task_at_line = dict(read_log(path, outcomes=outcomes).rows.select("line", "task_id").unique().iter_rows())
     match _read(episode_file(path), ColumnNames({})):
         case StepTable():
             raise InputError(f"{path} is a table. Give episodes or chat messages, which hold what was said.")
