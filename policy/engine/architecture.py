@@ -15,9 +15,8 @@ TESTED_FAMILIES = frozenset(
     "gemma gemma2 gemma3_text gemma4_text gpt2 gpt_oss lfm2 llama mistral olmo3 phi3 qwen2 qwen3 "  # noqa: SIM905
     "qwen3_5_text qwen3_moe qwen3_next smollm3".split()
 )
-_LAYER_TYPES = frozenset(
-    {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
-)
+_RECURRENT = frozenset({"linear_attention", "conv", "hybrid"})
+_LAYER_TYPES = _RECURRENT | {"full_attention", "sliding_attention", "mlp", "moe"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,13 @@ class Architecture:
             for module in layer.modules()
             if is_mixer(module)
         }
+        types = getattr(config, "layer_types", None) or ()
+        recurrent = {index for index, kind in enumerate(types) if kind in _RECURRENT}
+        for index, layer in enumerate(layers):
+            if any(isinstance(module, torch.nn.Conv1d) for module in layer.modules()):
+                recurrent.add(index)
+        if recurrent - self.mixers.keys():
+            raise NotImplementedError("its recurrent layers are of an unknown kind")
         self.mixer_states: int = getattr(config, "number_of_conv_states", 1)
         # Tested families pass their window to attention. Some others put it only in their mask.
         cached = [] if self.is_tested else DynamicCache(config=config).layers

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from . import varlen
-from .packing import Block, Packing
+from .packing import CURRENT, Block, Packing
 
 IMPLEMENTATION = "foresay"
 _CPU_SCORES = 2**20  # So many attention scores stay in a core's cache.
@@ -45,7 +45,6 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    packing: Packing,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -55,6 +54,7 @@ def attend(
     unknown = [name for name, option in options.items() if torch.is_tensor(option) and name not in _HARMLESS]
     if unknown or attention_mask is not None:
         raise NotImplementedError(f"its attention takes {' and '.join(unknown) or 'a mask of its own'}")
+    packing = CURRENT.get()
     window = options.get("sliding_window", packing.window)
     variant = _Variant(packing.layer, scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))

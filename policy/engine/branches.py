@@ -15,11 +15,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..loading import precision
 from .cache import KVCache, KVHandle, SlotPool
-from .packing import KEY_ALIGNMENT, Block, Blocks, Packing, SideLayout
-from .recurrent import plan_side_branches
-from .tree import grow_tree
+from .packing import KEY_ALIGNMENT, Block, Blocks, Packing, SideLayout, pack
+from .recurrent import CachedScans, plan_side_branches
+from .tree import Branch, grow_tree
 
-# Switches the adapter on, for the tokens in a mask of [rows, length] or for all.
+# Switches the adapter on, for the tokens in a mask of [rows, length] or for all. CUDA graphs hold the addresses
+# of the adapter's weights, so those must be changed only in place.
 Activate = Callable[[Tensor | None], AbstractContextManager]
 
 
@@ -36,6 +37,41 @@ class SideBranches(Protocol):
     def nbytes(self) -> int:
         """The memory that is kept for later calls."""
         ...
+
+
+class InPlaceBranches:
+    """For one run without gradients. Their keys and values go into spare slots, which no conversation sees."""
+
+    nbytes = 0
+
+    def __init__(
+        self,
+        infer: Callable[[Packing, Activate], Tensor],
+        cache: KVCache,
+        contexts: Sequence[np.ndarray],
+        handles: Sequence[KVHandle | None],
+        tokens: np.ndarray,
+        device: torch.device,
+    ) -> None:
+        self._infer, self._shape = infer, tokens.shape
+        firsts, self._copies = _distinct(contexts, tokens)
+        with torch.inference_mode():  # The cache may grow.
+            spare = cache.allocate(tokens[firsts].size)
+        self._reservation = cache.store(spare, spare)
+        branches = []
+        for row, own in zip(firsts, spare.reshape(len(firsts), -1), strict=True):
+            slots = np.concatenate([cache.lookup(handles[row], contexts[row]), own])
+            branches.append(
+                Branch(np.concatenate([contexts[row], tokens[row]]), slots, len(contexts[row]), [row])
+            )
+        self._packing = pack(branches, cache, device)
+        if cache.snapshots.stores:
+            self._packing.scans = CachedScans(cache, handles, device).plan_dead_ends(branches)
+
+    def states(self, activate: Activate) -> Iterator[tuple[np.ndarray, Tensor]]:
+        with activate(None), torch.inference_mode():
+            states = self._infer(self._packing, activate).unflatten(0, (-1, self._shape[1]))
+        yield np.arange(self._shape[0]), states[self._copies.tolist()]
 
 
 class PackedBranches:
@@ -62,11 +98,7 @@ class PackedBranches:
                 kept[layer] = entries
             return entries
 
-        # Attempts that agree so far have the same branch, which is run once.
-        distinct: dict[bytes, int] = {}
-        rows = zip(contexts, tokens, strict=True)
-        copies = [distinct.setdefault(c.tobytes() + t.tobytes(), row) for row, (c, t) in enumerate(rows)]
-        firsts, self._copies = np.unique(copies, return_inverse=True)
+        firsts, self._copies = _distinct(contexts, tokens)
         self._packing = _pack_branches(
             [contexts[row] for row in firsts],
             [np.searchsorted(used, slots[row]) for row in firsts],
@@ -96,6 +128,14 @@ class PackedBranches:
     @property
     def nbytes(self) -> int:
         return sum(entries.nbytes for entries in self._kept.values()) + self._recurrent.nbytes
+
+
+def _distinct(contexts: Sequence[np.ndarray], tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Attempts that agree so far have the same branch. Gives the rows to run, and each row's place among them."""
+    first_rows: dict[bytes, int] = {}
+    pairs = enumerate(zip(contexts, tokens, strict=True))
+    firsts = [first_rows.setdefault(context.tobytes() + own.tobytes(), row) for row, (context, own) in pairs]
+    return np.unique(firsts, return_inverse=True)
 
 
 def _pack_branches(

@@ -6,7 +6,7 @@ context length, and stays valid when the cache grows or moves.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -42,7 +42,7 @@ class CudaGraphs:
 
     def __init__(self, forward: Callable[[Packing], Tensor], most_tokens: int) -> None:
         self._forward, self._most_tokens = forward, _padded(most_tokens)
-        self._captures: dict[int, _Capture] = {}
+        self._captures: dict[tuple[int, Hashable], _Capture] = {}
         self._buffers: dict[tuple, Tensor] = {}  # Shared by all layers and captures.
         self._first: torch.cuda.CUDAGraph | None = None  # The others share its memory pool.
         self.replayed = self.eager = 0  # Counts of passes.
@@ -52,9 +52,10 @@ class CudaGraphs:
         """Drop every capture, which frees their memory pool. They are made again when they are needed."""
         self._captures, self._buffers, self._first = {}, {}, None
 
-    def __call__(self, packing: Packing) -> Tensor:
+    def __call__(self, packing: Packing, adapter: Hashable = None) -> Tensor:
+        """The pass's states. Passes with other hooks on the model must give another `adapter`."""
         count = len(packing.tokens)
-        if (capture := self._capture_for(packing)) is None:
+        if (capture := self._capture_for(packing, adapter)) is None:
             self.eager += 1
             return self._forward(packing)
         self.replayed += 1
@@ -68,14 +69,16 @@ class CudaGraphs:
         capture.graphs[-1].replay()
         return capture.output[:count].clone()
 
-    def _capture_for(self, packing: Packing) -> _Capture | None:
+    def _capture_for(self, packing: Packing, adapter: Hashable) -> _Capture | None:
         size = _padded(len(packing.tokens))
         if not self.enabled or size > self._most_tokens:
             return None
-        if size not in self._captures:
+        if (size, adapter) not in self._captures:
             tokens, positions = (self._buffer(name, packing.tokens, size) for name in ("tokens", "positions"))
             try:
-                self._captures[size] = self._capture(replace(packing, tokens=tokens, positions=positions))
+                self._captures[size, adapter] = self._capture(
+                    replace(packing, tokens=tokens, positions=positions)
+                )
             except torch.OutOfMemoryError:
                 self.release()
                 raise
@@ -83,7 +86,7 @@ class CudaGraphs:
                 log.warning(f"Going on without CUDA graphs, since this model can't be captured: {error}")
                 self.release()
                 self.enabled = False
-        return self._captures.get(size)
+        return self._captures.get((size, adapter))
 
     def _capture(self, packing: Packing) -> _Capture:
         graphs = []

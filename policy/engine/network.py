@@ -68,11 +68,12 @@ class Network(ABC):
 
     @abstractmethod
     def side_branches(
-        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int
+        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int, once: bool = False
     ) -> tuple[SideBranches, KVHandles]:
         """A row of `tokens` after each context, for an adapter on the layers from `lowest` up.
 
-        The contexts are read if they have not been, and their new handles are returned too.
+        The contexts are read if they have not been, and their new handles are returned too. With `once`,
+        the branches are run one time, without gradients, which needs no copy of the contexts.
         """
 
     @abstractmethod
@@ -157,7 +158,7 @@ class PlainNetwork(Network):
         return logits_at(self.base, tokens.to(self.device), wanted)
 
     def side_branches(
-        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int
+        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int, once: bool = False
     ) -> tuple[SideBranches, KVHandles]:
         return PlainBranches(self.base, contexts, tokens, self.batch_tokens), handles
 

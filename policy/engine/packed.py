@@ -1,7 +1,7 @@
 """The fast way to run a model: each token is read once, and only the logits that are asked for are made."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -15,13 +15,13 @@ from ..loading import Model, precision, trainable
 from . import varlen
 from .architecture import Architecture
 from .attention import IMPLEMENTATION
-from .branches import PackedBranches, SideBranches
+from .branches import InPlaceBranches, PackedBranches, SideBranches
 from .cache import KVHandle
 from .fused import FusedLora, fuse_norms
 from .graphs import CudaGraphs
 from .long_rope import LongRope
 from .network import KVHandles, Network, Sequences
-from .packing import Packing, pack
+from .packing import CURRENT, Packing, pack
 from .recurrent import CachedScans, Mixer, plan_training
 from .tree import Branch, grow_tree, in_batches
 from .trial import Trial
@@ -61,8 +61,7 @@ class PackedNetwork(Network):
         for index, layer in enumerate(self.layers):
             self._replace(layer, partial(self._run_layer, index, layer.forward))
         for index, module in architecture.mixers.items():
-            self._replace(module, partial(self._run_mixer, Mixer(module, index, architecture.mixer_states)))
-        self._packing: Any = None  # That of the layer that is running.
+            self._replace(module, partial(_run_mixer, Mixer(module, index, architecture.mixer_states)))
         self._long_rope = LongRope(self.base, self._replace)
         self._lora = FusedLora(self.layers, self.base.dtype, self._replace)
         if self.device.type != "cpu":
@@ -105,8 +104,7 @@ class PackedNetwork(Network):
         for batch in in_batches(grow_tree(sequences, known, self.cache.allocate), self.batch_tokens, _unread):
             packing = pack(batch, self.cache, self.device)
             packing.scans = scans and scans.plan(batch, sequences)
-            with precision(self.base), self._lora.copies():
-                packed = (self.graphs or self.forward)(packing)
+            packed = self._infer(packing)
             places, offset = [], 0
             for branch in batch:
                 for member in branch.members:
@@ -138,7 +136,7 @@ class PackedNetwork(Network):
         return self.forward(packing)[torch.from_numpy(places).to(self.device)]
 
     def side_branches(
-        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int
+        self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int, once: bool = False
     ) -> tuple[SideBranches, KVHandles]:
         contexts = self._long_rope.mark(contexts, following=tokens.shape[1])
         tokens = np.array(list(map(self._long_rope.mark_like, tokens, contexts)))
@@ -153,6 +151,8 @@ class PackedNetwork(Network):
             for row, kv in zip(unread, read, strict=True):
                 handles[row] = kv
         self.last_pass = None
+        if once:
+            return InPlaceBranches(self._infer, self.cache, contexts, handles, tokens, self.device), handles
         lowest = lowest if self._architecture.can_skip_layers else 0
         branches = PackedBranches(self.forward, self.cache, contexts, handles, tokens, lowest, self.device)
         return branches, handles
@@ -183,6 +183,11 @@ class PackedNetwork(Network):
     def cost(self, branches: list[Branch]) -> int:
         return branches[0].start + _unread(branches)
 
+    def _infer(self, packing: Packing, adapter: Hashable = None) -> Tensor:
+        """A pass against the KV cache. `adapter` tells apart the hooks that are on, which graphs capture too."""
+        with precision(self.base), self._lora.copies():
+            return self.graphs(packing, adapter) if self.graphs else self.forward(packing)
+
     def _has_read(self, kv: KVHandle | None, context: np.ndarray) -> bool:
         """Whether a side branch can start at the end of `context`. A hybrid needs a snapshot there."""
         snapshots = self.cache.snapshots_of(kv)
@@ -199,11 +204,11 @@ class PackedNetwork(Network):
         if packing.frozen_output is not None and index < packing.frozen:
             return packing.frozen_output
         packing.layer, packing.window = index, self._architecture.windows.get(index)
-        self._packing = packing
+        before = CURRENT.set(packing)
         try:
-            output = forward(*arguments, packing=packing, **options)
+            output = forward(*arguments, **options)
         finally:
-            self._packing = None
+            CURRENT.reset(before)
         if packing.context is not None and index == packing.frozen - 1:
             output = packing.frozen_output = output.detach()
         if packing.cache is not None and index in (*self.tapped, self.frozen - 1):
@@ -211,8 +216,9 @@ class PackedNetwork(Network):
             packing.outside_graphs(partial(_keep_output, index), hidden[0])
         return output
 
-    def _run_mixer(self, mixer: Mixer, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return self._packing.outside_graphs(mixer, hidden_states[0])[None]
+
+def _run_mixer(mixer: Mixer, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return CURRENT.get().outside_graphs(mixer, hidden_states[0])[None]
 
 
 def _keep_output(layer: int, packing: Any, output: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -108,6 +109,10 @@ class Packing:
     def outside_graphs(self, operation: Operation, *inputs: Tensor) -> Any:
         """Run an operation that depends on the layout or the cache, which a CUDA graph must not hold."""
         return self.defer(operation, *inputs) if self.defer else operation(self, *inputs)
+
+
+# That of the layer that is running. Not every family's layers pass their arguments on to attention.
+CURRENT: ContextVar[Packing] = ContextVar("packing")
 
 
 def pack(branches: Sequence[Branch], cache: KVCache | None, device: torch.device) -> Packing:

@@ -197,6 +197,13 @@ class CachedScans:
             pool.hold(snapshot)
         return planner.plan(_unread_slots(branches), lambda: pool, self._device)
 
+    def plan_dead_ends(self, branches: Sequence[Branch]) -> ScanPlan:
+        """For branches that start at a snapshot, and that nothing will go on from."""
+        pool = self._cache.snapshots
+        planner = _Planner(self._known.values(), pool.allocate, shortest=1)
+        planner.finish(branch.slots for branch in branches)
+        return planner.plan(_unread_slots(branches), lambda: pool, self._device)
+
     def hand_over(self, slots: Sequence[np.ndarray], reused: Sequence[int]) -> list[list[Snapshot]]:
         """Each conversation's snapshots: where it last went back to, if it ever did, and at its end.
 

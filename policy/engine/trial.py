@@ -42,6 +42,15 @@ class Trial:
             ):
                 states, handles = network.forward_cached(list(self._tokens[:, :length]), handles)
                 self._compare(name, network.head(states, None), self._expected[:, length - 1])
+            self._check_states_are_used(network, handles)
+
+    def _check_states_are_used(self, network: Network, handles: Any) -> None:
+        """Some mixers start from zero whenever they get several tokens, which bfloat16's rounding could hide."""
+        stores: dict[Any, torch.Tensor] = network.cache.snapshots.stores
+        recurrent = [store.fill_(torch.nan) for (_, kind, _), store in stores.items() if kind == "recurrent"]
+        longer = np.hstack([self._tokens, self._tokens[:, :2]])
+        if recurrent and network.forward_cached(list(longer), handles)[0].isfinite().any():
+            raise NotImplementedError("its recurrent layers can't go on from a saved state")
 
     def _compare(self, name: str, logits: torch.Tensor, expected: torch.Tensor) -> None:
         expected = expected.reshape(logits.shape)

@@ -53,6 +53,7 @@ TESTED = tiny.FAST | tiny.PLAIN | {
 TRIED = {
     "cohere": _DENSE | {"logit_scale": 0.3},
     "phi": _DENSE,  # The head has a bias.
+    "stablelm": _DENSE,  # Its layers pass no extra argument on to attention.
     "deepseek_v3": _DENSE | {  # Values are smaller than keys.
         "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4,
         "qk_nope_head_dim": 8, "v_head_dim": 8,

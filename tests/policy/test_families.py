@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft.tuners.lora import Linear
 
+from foresay.policy.engine import trial
 from foresay.policy.engine.architecture import TESTED_FAMILIES
 from foresay.policy.engine.branches import PlainBranches
 from foresay.policy.engine.network import PlainNetwork
@@ -72,7 +73,9 @@ class SideAdapter:
         self.lowest, generator = len(layers) - 2, torch.Generator().manual_seed(2)
         self.linears = [module for module in layers[self.lowest :].modules() if isinstance(module, Linear)]
         self.weights = [
-            (0.05 * torch.randn(each.in_features, each.out_features, generator=generator)).requires_grad_()
+            (0.05 * torch.randn(each.in_features, each.out_features, generator=generator))
+            .to(model.device)
+            .requires_grad_()
             for each in self.linears
         ]
 
@@ -90,7 +93,7 @@ class SideAdapter:
     def states_and_gradients(self, branches):
         found, gradients = [], []
         for _, states in branches.states(self.activate):
-            loss = (states * torch.linspace(-1, 1, states.shape[-1])).sum()
+            loss = (states * torch.linspace(-1, 1, states.shape[-1], device=states.device)).sum()
             gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, self.weights)]))
             found.append(states.detach())
         return torch.cat(found), sum(gradients)
@@ -113,6 +116,10 @@ def test_side_branches_equal_a_plain_pass_with_a_masked_adapter_and_read_only_th
     branches, handles = network.side_branches(contexts, handles, tokens, adapter.lowest)
     torch.testing.assert_close(adapter.states_and_gradients(branches), expected, atol=1e-3, rtol=1e-4)
     assert read == [(len(contexts) - 1) * width]  # Two of the contexts are the same.
+
+    once, _ = network.side_branches(contexts, handles, tokens, adapter.lowest, once=True)
+    assert_close(next(once.states(adapter.activate))[1], expected[0])
+    assert read == [(len(contexts) - 1) * width] * 2 and once.nbytes == 0
 
     # An episode's last handle serves all its steps.
     last = [handles[3]] * 4 + [handles[5]] * 2 + handles[6:]
@@ -178,6 +185,14 @@ def test_a_model_whose_tokens_meet_outside_attention_fails_the_trial_and_is_left
 @pytest.mark.parametrize("family", families.TRIED)
 def test_rounding_to_bfloat16_does_not_fail_the_trial(family):
     assert is_packable(families.base_model(family, torch.bfloat16))
+
+
+def test_a_mixer_that_ignores_its_saved_state_fails_the_trial_however_small_the_error(monkeypatch, caplog):
+    monkeypatch.setitem(trial._TOLERANCE, torch.float32, 10.0)
+    mamba_1 = {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 8}
+    monkeypatch.setitem(families.EVERY, "jamba", families.TRIED["phi"] | mamba_1)
+    assert not is_packable(families.base_model("jamba"))
+    assert "can't go on from a saved state" in caplog.text
 
 
 def test_long_rows_with_sinks_attend_in_pieces_with_the_same_gradient(monkeypatch):
