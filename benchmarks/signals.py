@@ -15,10 +15,8 @@ from foresay.config.runs import open_run
 from foresay.estimators.bertscore import load_encoder, with_similarities
 from foresay.policy.loading import load_model, precision
 from foresay.policy.recorder import Recorder
-from foresay.rollouts.env_pool import EnvPool
 from foresay.rollouts.play import play_groups
-from foresay.rollouts.seeds import judged_tasks
-from foresay.rollouts.setup import load_policy
+from foresay.rollouts.session import open_session
 from foresay.scripts.options import quieten_libraries
 from tests.plain_mice import plain_bertscore, plain_lens
 
@@ -27,17 +25,16 @@ def main(run: str, tasks: int = 8, attempts: int = 4, repeats: int = 5) -> None:
     quieten_libraries()
     source, ranks = open_run(run), Ranks()
     settings, encoder = source.settings, source.settings.baselines.encoder
-    with EnvPool(settings.env, settings.compute) as envs:
-        split = envs.split("validation")
-        policy = load_policy(settings, split, ranks, prompt=source.prompt)
+    with open_session(source, "validation") as session:
+        envs, split, policy = session.envs, session.split, session.load_policy()
 
         def timed(kinds: list[str]) -> tuple[float, list]:
             recorder, began = Recorder(policy, kinds), perf_counter()
-            chosen = judged_tasks(split.task_ids, 0, tasks)
+            chosen = session.choose_tasks(tasks)
             groups = list(play_groups(recorder if kinds else policy, envs, split, chosen, attempts))
             return perf_counter() - began, [attempt for group in groups for attempt in group.attempts]
 
-        timed([])  # starts the workers
+        timed([])  # This starts the workers.
         rounds = [[timed(kinds)[0] for kinds in ([], ["logprobs", "hidden"])] for _ in range(repeats)]
         with_lens, played = timed(["logprobs", "lens"])
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..common.errors import InputError
-from ..episodes.provenance import identity
+from ..episodes.provenance import mismatches
 from ..episodes.records import Provenance, ScoreKind
 from ..episodes.signals import Signals
 
@@ -71,12 +71,10 @@ class Estimator(ABC):
 
     def check(self, provenance: Provenance) -> None:
         """Refuse a policy other than the one that this was fitted to."""
-        fitted, used = identity(self.provenance), identity(provenance)
-        for part, expected in fitted.items():
-            if expected and used[part] != expected:
+        for mismatch in mismatches(self.provenance, provenance):
+            if mismatch.expected:
                 raise InputError(
-                    f"{self.name} was fitted for the {part} {expected!r}, and this is {used[part]!r}. "
-                    "Fit it again with foresay baselines."
+                    f"{self.name} was fitted for {mismatch}. Fit it again with foresay baselines."
                 )
 
 

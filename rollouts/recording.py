@@ -17,6 +17,7 @@ from ..episodes.jsonl import write_episodes
 from ..episodes.records import Episode, LostEpisode, ScoreKind
 from ..episodes.signals import signal_writer
 from ..policy.loading import weights_digest
+from .escalation import EscalatedStep
 from .play import Result
 
 _EPISODES, _SIGNALS, _PLAN = "rollout", "folder of signals", "record of a rollout's settings"
@@ -35,6 +36,10 @@ class Rollout:
     crashed: int = (
         0  # Episodes in which the environment broke after the agent had acted. None of them is won.
     )
+    escalated: int = 0  # Those of the withheld episodes that a stronger agent played on.
+    won_after_escalating: int = 0
+    steps: int = 0
+    escalated_steps: int = 0  # Those of the steps that the stronger agent took.
     first_error: str = ""  # Of the first episode that crashed or was lost.
     promise: str = ""  # What the gate guarantees of this rollout.
 
@@ -72,7 +77,12 @@ def record(
                 yield result
                 continue
             episode = result.episode
+            if theirs := sum(isinstance(step, EscalatedStep) for step in episode.steps):
+                # Its outcome is not the first agent's, so no measure, gate or update may take it for that.
+                episode = replace(episode, withheld=True)
+                counts.update(escalated=1, won_after_escalating=int(episode.success), escalated_steps=theirs)
             counts[_ending(episode)] += 1
+            counts["steps"] += len(episode.steps)
             counts["crashed"] += bool(episode.error)
             first_error = first_error or episode.error
             if write_signals:

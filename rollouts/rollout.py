@@ -13,9 +13,12 @@ from ..episodes.jsonl import read_episodes
 from ..episodes.turns import Attempt
 from ..gate.gate import Gate
 from ..policy.exchange import Answerer
+from ..policy.policy import Policy
 from ..policy.recorder import check_kinds
+from .escalation import ActionFunction, HistoryRunner
 from .gated import GatedRunner, Handoff
 from .play import Result, play
+from .player import Uses, as_gate
 from .recording import Rollout, check_recordable, record
 from .scorer import Scorer
 from .session import Session, Tasks, open_session
@@ -32,6 +35,10 @@ def rollout(
     gate: str | Path | Gate | None = None,
     retries: int = 0,
     handoff: Handoff | None = None,
+    escalate: str | Path | ActionFunction | None = None,
+    escalate_model: str | None = None,
+    best_of: int = 1,
+    choose: str = "stated",
     estimators: Sequence[str | Path] = (),
     signals: Sequence[str] = (),
     layers: Sequence[int] = (),
@@ -50,6 +57,11 @@ def rollout(
         gate: A gate or its file. It stops an episode before a doubtful action runs.
         retries: How many times an episode that the gate stopped is played anew.
         handoff: Called with the task's id and the steps when the gate refuses. It gives the action to run, or None.
+        escalate: The agent that takes an episode over when the gate refuses: a run, a server's URL, a function
+            or its `module:name`.
+        escalate_model: The model's name on that server, if it has several.
+        best_of: Write this many candidates at each step, and take one of them.
+        choose: The score that picks the candidate, or "vote" for the commonest action.
         estimators: Files or folders that `baselines` saved. Each adds its score to every step.
         signals: The kinds of signal to record, in a folder beside `out`.
         layers: The layers whose hidden states are recorded, counted from 0.
@@ -59,15 +71,22 @@ def rollout(
     counts = {"test.tasks": tasks, "test.attempts": attempts}
     run = open_run(source, {**(overrides or {}), **{k: n for k, n in counts.items() if n is not None}})
     out, test = Path(out), run.settings.test
-    gate = Gate.load(gate) if isinstance(gate, str | Path) else gate
+    gate = as_gate(gate)
+    uses = Uses(gate, best_of, choose, escalate, escalate_model)
     check_kinds(signals)
     if retries < 0 or (not gate and (retries or handoff)):
         raise InputError(
             "Retries and handoffs follow a gate's refusal. Give --gate, and 0 or more --retries."
         )
-    if replay and (gate or server):
+    if escalate and (retries or handoff or server):
         raise InputError(
-            "--replay reads episodes again with our own model. To try a gate on them, use foresay gate apply."
+            "--escalate plays a refused episode to its end, from a local model. "
+            "Leave out --retries, --handoff and --server."
+        )
+    if replay and (gate or server or best_of > 1):
+        raise InputError(
+            "--replay reads episodes again with our own model, and chooses nothing. "
+            "To try a gate on them, use foresay gate apply."
         )
     if replay and Path(replay).resolve() == out.resolve():
         raise InputError(f"{out} is the file that is replayed. Choose another --out.")
@@ -78,20 +97,21 @@ def rollout(
     check_recordable(out)
 
     with open_session(run, split) as session:
-        player = session.connect(server) if server else session.load_policy()
-        policy = Scorer.over(player, estimators, signals, layers)
+        model = session.connect(server, logprobs=bool(signals)) if server else session.load_policy()
+        scorer = Scorer.over(model, estimators, signals, layers)
+        policy = uses.apply(scorer, model if isinstance(model, Policy) else None)
         if replay:
             results = session.replay(policy, Path(replay), "replay")
-            _check_unseen(policy, Path(replay))
+            _check_unseen(scorer, Path(replay))
         else:
-            chosen = session.choose_tasks(test.tasks, policy.unseen(session.split.task_ids))
+            chosen = session.choose_tasks(test.tasks, scorer.unseen(session.split.task_ids))
             if gate:
                 gate.check_unseen(task_id for task_id, _ in chosen)
-                policy.check_gate(gate)
+            if gate and not escalate:
                 results = _play_gated(session, policy, chosen, gate, retries, handoff)
             else:
-                results = session.play(policy, chosen, test.attempts, "rollout")
-        recorded = record(results, out, policy.kinds, with_signals=bool(signals))
+                results = session.play(policy, chosen, test.attempts, "rollout", HistoryRunner)
+        recorded = record(results, out, scorer.kinds, with_signals=bool(signals))
     return replace(recorded, promise=gate.promise(retries) if gate else "")
 
 

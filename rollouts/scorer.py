@@ -1,24 +1,20 @@
 """Estimators' scores added to each step as it is answered, so that a gate can act on them."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..calls.parsing import field_spans
 from ..common.errors import InputError
-from ..episodes.records import Provenance, ScoreKind
+from ..episodes.records import Provenance, ScoreKind, Step
 from ..episodes.signals import Signals
 from ..estimators.base import Estimator
 from ..estimators.fields import FieldScore
 from ..estimators.logprobs import STATISTICS, LogprobScore
 from ..estimators.store import load_estimator
-from ..gate.gate import Gate
 from ..policy.exchange import Answer, Answerer, NoAnswer, Request
 from ..policy.policy import Policy
 from ..policy.recorder import Recorder
-
-log = logging.getLogger(__name__)
 
 
 class Scorer:
@@ -61,15 +57,6 @@ class Scorer:
             )
         return unseen
 
-    def check_gate(self, gate: Gate) -> None:
-        """Refuse a gate that was fitted for another policy, or on a score that these steps won't have."""
-        if gate.score not in self.kinds:
-            raise InputError(
-                f"The gate acts on the score {gate.score!r}. Give that estimator's file with --estimator."
-            )
-        if unchecked := gate.check(self.provenance(), gate.score, self.kinds[gate.score].predicts):
-            log.warning(f"The gate doesn't record its {', '.join(unchecked)}, which went unchecked.")
-
     def provenance(self, env: str = "", split: str = "") -> Provenance:
         return self._policy.provenance(env, split)
 
@@ -87,6 +74,11 @@ class Scorer:
                 own = {name: by_index.get(index) for name, by_index in scores.items()}
                 answer = replace(answer, step=replace(answer.step, scores=own, fields=fields.get(index, {})))
             yield index, answer
+
+
+def score_of(step: Step, name: str) -> float | None:
+    """A step's score by name, where "stated" is its confidence."""
+    return step.confidence if name == "stated" else step.scores.get(name)
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from ..config.settings import Settings
 from ..policy.exchange import Answerer
 from ..policy.policy import Policy
 from .env_pool import EnvPool, Split
-from .play import Result, play, runners_for
+from .play import EpisodeRunner, Result, play
 from .replay import count_replayable, replay_file
 from .seeds import Seed, judged_tasks
 from .setup import load_policy, load_server, prepare_tasks
@@ -35,9 +35,19 @@ class Session:
         """The run's own model, with the prompt that it was trained with."""
         return load_policy(self.settings, self.split, Ranks(), prompt=self.run.prompt)
 
-    def connect(self, url: str) -> Answerer:
-        """The model behind a chat endpoint, which is given the run's prompt."""
-        return load_server(self.settings, self.split, url, self.run.prompt)
+    def connect(self, url: str, logprobs: bool = False) -> Answerer:
+        """The model behind a chat endpoint. Any but `foresay serve` is given the run's prompt."""
+        from .remote import connect_served  # Its client is an optional extra.
+
+        settings = self.settings
+        served = connect_served(
+            url, self.split.max_steps, settings.sampling, settings.compute.server_requests
+        )
+        if served and logprobs:
+            raise InputError(
+                f"{url} is foresay serve, which gives no logprobs. Play its run without --server."
+            )
+        return served or load_server(settings, self.split, url, self.run.prompt)
 
     def choose_tasks(self, count: int, among: Sequence[str] | None = None) -> Tasks:
         """The split's first `count` tasks, or the first `count` of `among`, each with its seed."""
@@ -47,10 +57,19 @@ class Session:
         """Do the tasks' slow one-off work on every core, so that no episode waits for it."""
         prepare_tasks(self.envs, self.split, [task_id for task_id, _ in tasks], Ranks())
 
-    def play(self, policy: Answerer, tasks: Tasks, attempts: int, label: str) -> Iterable[Result]:
+    def play(
+        self,
+        policy: Answerer,
+        tasks: Tasks,
+        attempts: int,
+        label: str,
+        runner: type[EpisodeRunner] = EpisodeRunner,
+    ) -> Iterable[Result]:
         """Every attempt at every task, in order, under a progress bar called `label`."""
         self.prepare(tasks)
-        runners = runners_for(self.split, tasks, attempts)
+        runners = (
+            runner(self.split, task, attempt, seed) for task, seed in tasks for attempt in range(attempts)
+        )
         return progress(play(policy, self.envs, self.split, runners, attempts), label, len(tasks) * attempts)
 
     def replay(self, policy: Answerer, path: Path, label: str) -> Iterable[Result]:

@@ -9,10 +9,12 @@ from .data import data
 from .designs import designs
 from .errors import run_plainly
 from .evaluate import evaluate
+from .export import export
 from .foresight import foresight
 from .gate import gate
 from .overconfidence import overconfidence
 from .rollout import rollout
+from .serve import serve
 from .train import train
 
 app = typer.Typer(
@@ -26,6 +28,8 @@ app.command()(train)
 app.command()(rollout)
 app.command()(evaluate)
 app.add_typer(gate, name="gate")
+app.command()(serve)
+app.command()(export)
 app.command()(baselines)
 app.command()(foresight)
 app.command()(designs)

@@ -7,6 +7,22 @@ import typer
 
 from .options import Assignments, Estimators, Source, comma_list, quieten_libraries
 
+Escalate = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RUN|URL|MODULE:FUNCTION", help="Hand an episode that the gate refuses to this agent."
+    ),
+]
+EscalateModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model to ask for at that URL, if it has several.")
+]
+Candidates = Annotated[
+    int, typer.Option("--best-of", metavar="N", help="Write N candidates at each step, and take the best.")
+]
+Choose = Annotated[
+    str, typer.Option(metavar="SCORE|vote", help="The score that picks the candidate, or a majority vote.")
+]
+
 
 def rollout(
     source: Source,
@@ -22,6 +38,10 @@ def rollout(
     handoff: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="Call this with each refused step.")
     ] = None,
+    escalate: Escalate = None,
+    escalate_model: EscalateModel = None,
+    best_of: Candidates = 1,
+    choose: Choose = "stated",
     estimators: Estimators = None,
     signals: Annotated[
         str, typer.Option(metavar="A,B", help="Record logprobs, hidden, lens, agreement or fields.")
@@ -50,6 +70,10 @@ def rollout(
         gate=gate,
         retries=retries,
         handoff=import_object(handoff, "--handoff") if handoff else None,
+        escalate=escalate,
+        escalate_model=escalate_model,
+        best_of=best_of,
+        choose=choose,
         estimators=estimators or (),
         signals=comma_list(signals, str),
         layers=comma_list(layers, int),
@@ -58,9 +82,14 @@ def rollout(
     )
     endings = {"won": result.won, "failed": result.failed, "withheld": result.withheld, "lost": result.lost}
     print(f"Wrote {out}: {', '.join(f'{count:,} {ending}' for ending, count in endings.items() if count)}")
+    if result.escalated:
+        print(
+            f"The stronger agent took over {result.escalated:,} withheld episodes and won "
+            f"{result.won_after_escalating:,}, with {result.escalated_steps:,} of all {result.steps:,} steps."
+        )
     if result.crashed:
         print(
-            f"In {result.crashed:,} of them the environment broke after the agent had acted, which fails it."
+            f"In {result.crashed:,} episodes the environment broke after the agent had acted, which fails it."
         )
     if result.first_error:
         print(f"The first error: {result.first_error.strip().splitlines()[-1]!r:.300}")

@@ -197,7 +197,7 @@ def _calls(pools: Sequence[_Pool]) -> list[LabelledCall]:
 
 def _policy(session: Session, names: Sequence[str], layers: Sequence[int], server: str | None) -> Answerer:
     if server:
-        return session.connect(server)
+        return session.connect(server, logprobs=True)
     kinds = ["fields", "logprobs"]
     if set(names) - set(LOGPROB_SCORES):
         kinds.append("hidden")

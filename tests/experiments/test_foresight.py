@@ -21,6 +21,24 @@ class Forgetful(Lottery):
         return f"Ticket {np.random.default_rng().random()}.", super().reset(seed=seed, options=options)[1]
 
 
+class Brittle(Lottery):
+    def step(self, action):
+        if action == "jump":
+            raise RuntimeError("the floor gave way")
+        return super().step(action)
+
+
+def test_a_fork_that_breaks_the_environment_has_lost_and_is_counted(tiny_preset, capsys):
+    brittle = LOTTERY | {"env.name": f"{__name__}:Brittle", "env.cliff": True}
+    result = foresay.foresight(tiny_preset, brittle, tasks=4, steps=(0,), forks=4)
+    jumps = [each for m in result.moments for each in (m.own, m.mistake) if each.action == "jump"]
+    assert jumps and not any(any(each.wins) for each in jumps)
+    assert (len(result.moments), result.lost) == (16, 0)
+    assert result.crashed >= sum(len(each.wins) for each in jumps)
+    print_foresight(result)
+    assert "count as failures" in capsys.readouterr().out
+
+
 def test_forks_find_the_true_chances(tiny_preset):
     result = foresay.foresight(tiny_preset, LOTTERY, tasks=3, attempts=4, steps=(0, 2), forks=64)
     chances = {step: [m.own.chance for m in result.moments if m.step == step] for step in (0, 2)}

@@ -52,6 +52,13 @@ def test_a_rollout_replaces_only_an_unchanged_rollout_and_takes_its_signals_with
     assert out.read_text() == edited
 
 
+def test_crashed_episodes_are_failures_that_are_counted_and_shown(tiny_run, tmp_path, cli):
+    faulty = ["--set", "env.name=tests.toy:Faulty", "--set", "env.fault=raise"]
+    printed = cli("rollout", tiny_run, "--out", tmp_path / "out.jsonl", *faulty)
+    assert "8 failed" in printed and "In 8 episodes the environment broke" in printed
+    assert "the floor gave way" in printed
+
+
 def test_signals_computed_afterwards_equal_those_of_the_rollout(tiny_run, tiny_preset, tmp_path):
     live = play(tiny_run, tmp_path / "live.jsonl", **ALL)
     later = play(tiny_run, tmp_path / "later.jsonl", replay=tiny_run / "episodes" / "test.jsonl", **ALL)
