@@ -60,6 +60,10 @@ class Column:
         )
         return steps
 
+    def counts(self) -> pl.Series:
+        """Whole numbers, which are null wherever a cell holds anything else."""
+        return self.text.str.extract(r"^(\d+)(?:[.,]00?)?$").cast(pl.UInt32, strict=False)
+
     def confidences(self) -> pl.Series:
         values = self._scores()
         if _PERCENT_HEADER.search(self.name):

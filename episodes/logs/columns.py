@@ -36,6 +36,7 @@ USUAL_NAMES: Mapping[str, set[str]] = {
     "confidence": {"conf", "confidencepct", "confidencepercent"},
     "success": {"correct", "iscorrect", "issuccess", "solved", "resolved"},
     "withheld": set(),
+    "tokens": set(),
     "observation": set(),
     "action": set(),
     "model": set(),

@@ -128,6 +128,7 @@ def flatten(source: Source, found: Iterable[LogEntry], names: ColumnNames) -> Lo
         *(pl.Series(score_column(name), values, nan_to_null=True) for name, values in scores.items()),
         prompt_cut=pl.Series(np.asarray(steps.prompt_cut, dtype=bool)),
         reply_cut=pl.Series(np.asarray(steps.reply_cut, dtype=bool)),
+        tokens=pl.Series(np.asarray(steps.tokens)).replace(0, None),
     )
     kinds = {name: declared.get(name) or guess_kind(rows[score_column(name)]) for name in scores}
     for name, kind in kinds.items():
@@ -144,6 +145,7 @@ class _StepColumns:
 
     def __init__(self) -> None:
         self.stated, self.prompt_cut, self.reply_cut = array("d"), array("b"), array("b")
+        self.tokens = array("I")
         # For each other score: the rows that have it, and its values there.
         self.other_scores = defaultdict(lambda: (array("q"), array("d")))
 
@@ -156,6 +158,7 @@ class _StepColumns:
             self.stated.append(nan if step.confidence is None else step.confidence)
             self.prompt_cut.append(step.prompt_cut)
             self.reply_cut.append(step.reply_cut)
+            self.tokens.append(len(step.tokens))
 
     def scores(self, with_stated: bool) -> dict[str, np.ndarray]:
         scores = {STATED: np.asarray(self.stated)} if with_stated else {}

@@ -30,7 +30,8 @@ class Log:
     """The steps of a file, without their text.
 
     `rows` has a row for each step, sorted by episode and step. Its columns are line, group, task_id, attempt,
-    step, success, withheld, crashed, prompt_cut and reply_cut, and a `score_column` for each score.
+    step, success, withheld, crashed, prompt_cut, reply_cut, tokens (the reply's count, or null), and a
+    `score_column` for each score.
     """
 
     source: Source

@@ -38,6 +38,7 @@ def _episodes(table: StepTable, notes: list[str]) -> pl.DataFrame:
         crashed=False,
         prompt_cut=False,
         reply_cut=False,
+        tokens=tokens.counts() if (tokens := table.find("tokens")) else pl.lit(None, pl.UInt32),
     )
     if table.names.is_absent("task_id") and not step:
         attempt = None
