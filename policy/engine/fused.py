@@ -36,9 +36,8 @@ class FusedLora:
     def refresh(self) -> None:
         """Bring the copies up to date. They keep their addresses, which CUDA graphs hold."""
         weights = [factor.weight for factor in self._factors]
-        if (
-            not weights or type(weights[0]) is not torch.nn.Parameter
-        ):  # A sharded weight is whole only in use.
+        if not weights or hasattr(weights[0], "device_mesh"):  # A sharded weight is whole only while in use.
+            self._copies = []
             return
         self._copies = self._copies or [torch.empty_like(weight, dtype=self._dtype) for weight in weights]
         torch._foreach_copy_(self._copies, weights)  # type: ignore
