@@ -19,6 +19,8 @@ from .packing import CURRENT, Block, Packing
 
 IMPLEMENTATION = "foresay"
 _CPU_SCORES = 2**20  # So many attention scores stay in a core's cache.
+_BAND = 256  # Queries that attend at a time in a CPU's causal attention.
+_LONGEST_KEPT = 2048  # Past this length, its backward pass makes the scores again, to keep memory linear.
 _EXPLICIT_SCORES = 2**27  # At most so many are held at once where no fused kernel applies.
 _HARMLESS = frozenset({"position_ids", "cache_position"})  # Tensors that models pass on for other kernels.
 
@@ -88,7 +90,7 @@ def _attend_block(
     keys, values = _gather(block, entries)
     window, group = variant.window, heads // keys.shape[1]
     if variant.has_fused_kernel and block.aligned and (window is None or window >= width):
-        output = causal_attention(queries, keys, values, variant.scale)
+        output = _causal_attention(queries, keys, values, variant.scale)
     else:
         # The heads of a group pass as further queries: CUDA has no fused kernel for them under a mask.
         if (window, group) not in block.masks:
@@ -109,12 +111,14 @@ def _gather(block: Block, entries: Tensor) -> Tensor:
     return entries.flatten(0, 2).index_select(0, lookup.flatten()).unflatten(0, lookup.shape)
 
 
-def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """All are [rows, heads, length, size].
 
     On CUDA, only FlashAttention takes grouped heads. Where that doesn't apply, as in float32, they would
     fall to a kernel whose memory is quadratic in the length, so each query head gets a copy.
     """
+    if _prefers_products(queries):
+        return _causal_products(queries * scale, keys, values)
     group = queries.shape[1] // keys.shape[1]
     if group > 1 and not queries.is_cpu:
         keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
@@ -124,14 +128,42 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float
     )
 
 
+def _prefers_products(queries: Tensor) -> bool:
+    """On a CPU, torch's fused kernel gains little from bfloat16. Plain products take half its time."""
+    return queries.is_cpu and queries.dtype == torch.bfloat16
+
+
+def _causal_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """A band of queries at a time, so that its scores stay in the core's cache and later keys are skipped."""
+    length, key_heads = keys.shape[2], keys.shape[1]
+    keys = keys.mT.contiguous()  # Otherwise the bands' gradients would be added up across strides.
+    later = queries.new_full((_BAND, _BAND), -torch.inf).triu(1)
+
+    def attend_band(band: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """band: [key heads, group, width, size]. It ends where the keys do."""
+        width = band.shape[2]
+        scores = torch.bmm(band.flatten(1, 2), keys)
+        # Adding a constant changes no gradient, so autograd need not see it.
+        scores.detach().unflatten(1, (-1, width))[..., -width:].add_(later[:width, :width])
+        return torch.bmm(scores.softmax(-1), values).unflatten(1, (-1, width))
+
+    if torch.is_grad_enabled() and length > _LONGEST_KEPT:
+        attend_band = partial(checkpoint, attend_band, use_reentrant=False)  # type: ignore
+    rows = []
+    for row, row_keys, row_values in zip(queries.unflatten(1, (key_heads, -1)), keys, values, strict=True):
+        bands = zip(row.split(_BAND, dim=2), range(_BAND, length + _BAND, _BAND), strict=True)
+        outputs = [attend_band(band, row_keys[..., :end], row_values[:, :end]) for band, end in bands]
+        rows.append(torch.cat(outputs, dim=2))
+    return torch.stack(rows)
+
+
 def _masked_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, variant: _Variant
 ) -> Tensor:
     """queries: [rows, key heads, group x width, size]; mask: [rows, 1, group x width, length]."""
     rows = _CPU_SCORES // (queries.shape[1] * mask[0].numel())
-    if queries.requires_grad or not (rows and queries.is_cpu and queries.dtype == torch.bfloat16):
+    if queries.requires_grad or not (rows and _prefers_products(queries)):
         return scaled_dot_product_attention(queries, keys, values, mask, scale=variant.scale)
-    # On a CPU, torch's fused kernel is no faster in bfloat16 than in float32. Plain products are.
     pieces = zip(*(each.split(rows) for each in (queries * variant.scale, keys, values, mask)), strict=True)
     return torch.cat([(q @ k.mT).add_(hidden).softmax(-1) @ v for q, k, v, hidden in pieces])
 

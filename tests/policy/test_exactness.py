@@ -7,11 +7,12 @@ import torch
 from foresay.common.ranks import Ranks
 from foresay.config.settings import Settings
 from foresay.policy.exchange import Request
-from foresay.policy.loading import trainable
+from foresay.policy.loading import precision, trainable
 from foresay.policy.scoring import score
 from foresay.rl.advantages import Sample
 from foresay.rl.learner import Learner
 from tests import tiny
+from tests.policy import families
 
 SCRIPTS = [
     ["You are in room 1.", "A key.", "Dark. " * 30, "A box."],
@@ -64,6 +65,27 @@ def test_new_weights_are_not_mixed_with_an_old_cache(family):
     new_weights = tiny.plain_logprobs(reference, second.turn)
     assert (new_weights - old_weights).abs().max() > 0.01
     assert_close(sampled([second.turn]), new_weights)
+
+
+@pytest.mark.parametrize("longest_kept", [2048, 100])
+def test_bfloat16_on_a_cpu_is_as_near_to_float32_as_the_models_own_pass_is(monkeypatch, longest_kept):
+    monkeypatch.setattr("foresay.policy.engine.attention._BAND", 64)
+    monkeypatch.setattr("foresay.policy.engine.attention._LONGEST_KEPT", longest_kept)
+    tokens = np.random.default_rng(0).integers(2, 300, (2, 150))
+
+    def states_and_gradient(dtype, packed):
+        model = families.tuned_model("llama", dtype)
+        if packed:
+            states = families.policy(model).network.states(list(tokens), [np.arange(150)] * 2)
+        else:
+            with precision(model):
+                states = model.get_base_model().model(torch.tensor(tokens))[0].flatten(0, 1)
+        (states.float() @ torch.linspace(-1, 1, states.shape[1])).square().sum().backward()
+        return states.float(), torch.cat([weight.grad.flatten() for weight in trainable(model).values()])
+
+    passes = (torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)
+    for exact, plain, ours in zip(*(states_and_gradient(*each) for each in passes), strict=True):
+        assert (ours - exact).norm() < 1.5 * (plain - exact).norm() < 0.05 * exact.norm()
 
 
 def count_tokens(module):
