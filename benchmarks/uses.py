@@ -39,13 +39,7 @@ from foresay.scripts.options import quieten_libraries
 
 GREEDY, STATED, RANDOM, ORACLE = "greedy", "stated", "random", "oracle"
 HANDOFF_SCORES = (STATED, "logprob-mean", "logprob-sum", RANDOM)
-BUDGETS = (
-    0.1,
-    0.2,
-    1 / 3,
-    0.5,
-    0.75,
-)  # Shares of the steps that the stronger agent takes when it plays alone.
+BUDGETS = (0.15, 1 / 3, 0.6)  # Shares of the steps that the stronger agent takes when it plays alone.
 
 
 class Memo:
@@ -265,7 +259,10 @@ def summarise(results: Sequence[TaskResult], best_of: int) -> list[Section]:
     sections = []
     if best_of > 1:
         rows = {
-            arm: [Estimate.of(own), *(Estimate.of(own - success[other]) for other in (GREEDY, VOTE))]
+            arm: [
+                Estimate.of_share(draws, np.array([each.success[arm] for each in results])),
+                *("" if other == arm else Estimate.of(own - success[other]) for other in (GREEDY, VOTE)),
+            ]
             for arm, own in success.items()
         }
         note = f"The best of {best_of} candidates a step, by each rule, on {len(results)} tasks."

@@ -75,7 +75,7 @@ class Responder:
         played_by = kept.played_by or next((turn.played_by for turn in chat.past if turn.played_by), "")
         if played_by and self._player.uses.escalate:
             steps[-1] = EscalatedStep(**vars(steps[-1]), played_by=played_by)
-            if depth < len(chat.past):
+            if depth < len(chat.past) or not kept.played_by:
                 context = Context()  # The stronger agent reads the steps by itself.
         return HistoryRequest(
             context,
