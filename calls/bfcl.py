@@ -13,7 +13,7 @@ from .tools import Tool
 
 
 def read_answers(questions: Path) -> dict[str, list[Any]] | None:
-    """By id, from the file of the same name in `possible_answer/`."""
+    """The accepted answers by request id, read from the file of the same name in `possible_answer/`."""
     path = file_named(questions.parent / "possible_answer", stem(questions))
     if path is None:
         return None

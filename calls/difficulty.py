@@ -11,7 +11,7 @@ _SAME_OBJECT = ("allOf", "anyOf", "oneOf")
 
 
 def required_depth(root: Schema) -> int:
-    """1 for flat required fields and 0 for none. A list adds no level of its own."""
+    """How deeply required fields nest: 0 for none, and 1 for flat ones. A list adds no level of its own."""
 
     def depth(schema: Schema, inside: Callable[[Any], int]) -> int:
         parts = _parts(schema, root)
@@ -23,7 +23,7 @@ def required_depth(root: Schema) -> int:
 
 
 def dependent_fields(root: Schema) -> int:
-    """The fields, at any depth, whose presence or allowed values turn on a sibling."""
+    """The fields, at any depth, whose presence or allowed values depend on a sibling field."""
 
     def count(schema: Schema, inside: Callable[[Any], int]) -> int:
         parts = _parts(schema, root)
@@ -66,7 +66,7 @@ def _parts(schema: Any, root: Schema, branching: bool = True) -> list[Schema]:
 
 
 def _conditional(schema: Schema) -> dict[str, Any]:
-    """By the field that triggers it, a list of names or a schema."""
+    """The conditions of a schema, by the field that triggers each. One is a list of names, or a schema."""
     keywords = ("dependencies", "dependentRequired", "dependentSchemas")
     return {name: then for keyword in keywords for name, then in schema.get(keyword, {}).items()}
 

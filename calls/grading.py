@@ -45,7 +45,10 @@ def grade_calls(path: str | Path, tools: str | Path | None = None) -> list[Grade
 
 
 def grade(item: Item) -> Grade:
-    """Counts add up over an item's calls, and depths are the greatest. Unlabelled, its hardest tool counts."""
+    """How hard an item is. Counts are summed over its calls, and depths are the greatest of them.
+
+    An item with no calls is graded by its hardest tool.
+    """
     schemas = {tool.name: tool.parameters for tool in item.tools}
     used = [schemas[call.name] for call in item.calls if call.name in schemas]
     judged: Sequence[Any] = used if item.calls else list(schemas.values())
@@ -66,7 +69,7 @@ def grade(item: Item) -> Grade:
 
 
 def _depth(value: Any, pointer: str = "") -> int:
-    """Of what an accepted call can't leave out, which many schemas fail to mark as required."""
+    """The depth of the fields that an accepted call must have, which many schemas fail to mark as required."""
     if is_field(value, pointer) or not value:
         return 0
     return isinstance(value, dict) + max(map(_depth, members(value).values()))

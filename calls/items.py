@@ -24,7 +24,7 @@ class Item:
 
     @property
     def wording(self) -> str:
-        """The same for a request that a data set repeats under several ids."""
+        """The request without case or spacing, so that one repeated under several ids is recognised."""
         return " ".join(self.request.lower().split())
 
     @property
@@ -62,7 +62,7 @@ class Progress:
         return self._due_after(self.made)
 
     def after(self, call: Call | None) -> tuple[Marks, Self]:
-        """The call's marks, and the progress with it, which is none unless it is right."""
+        """The call's marks, and the progress after it. A wrong call makes no progress."""
         if call is None:
             return UNREADABLE, self
         referred_to = {
@@ -99,7 +99,7 @@ class Progress:
 
 
 def in_sequence(calls: Sequence[Accepted], labels: Sequence[object]) -> tuple[Accepted, ...]:
-    """With each reference renamed after the place of the latest earlier call that has its label."""
+    """The calls, with each reference renamed after the place of the latest earlier call with its label."""
     return tuple(
         relabelled(call, {str(label): label_of(at) for at, label in enumerate(labels[:place]) if label})
         for place, call in enumerate(calls)

@@ -38,7 +38,7 @@ UNREADABLE = Marks(missing=(NAME,))
 
 @dataclass(frozen=True)
 class Accepted:
-    """In `arguments`, and in every object inside it, each key has a list of the values that it may take."""
+    """A call that counts as right. Each key of `arguments`, at any depth, lists the values that it may take."""
 
     name: str
     arguments: dict[str, list[Any]]
@@ -54,7 +54,7 @@ class Accepted:
         return Call(self.name, _first_choice(self.arguments))
 
     def mark(self, call: Call) -> Marks:
-        """Every field of a call to another tool is wrong."""
+        """Mark each field of the call as right or wrong. Every field of a call to another tool is wrong."""
         if call.name != self.name:
             return Marks(dict.fromkeys(call.fields, False))
         return _joined([Marks({NAME: True}), self._against(call.arguments, self.arguments, ARGUMENTS)])
@@ -78,7 +78,7 @@ class Accepted:
 
 
 def nearest(marks: Iterable[Marks]) -> Marks:
-    """Of the marks against several accepted calls or values, those for the one that was meant."""
+    """The marks against the accepted call or value that comes closest, which is taken as the one meant."""
     return min(marks, key=lambda each: (not each.fields.get(NAME, True), each.faults))
 
 

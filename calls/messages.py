@@ -11,7 +11,7 @@ from .matching import Accepted
 
 
 def as_request(messages: list[Any]) -> str:
-    """A lone message as it is, and several with their roles."""
+    """The messages as one text. Roles are shown only if there are several messages."""
     said = [(member(message, "role", str), _content(message)) for message in messages]
     return said[0][1] if len(said) == 1 else "\n".join(f"{role}: {text}" for role, text in said)
 

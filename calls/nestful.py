@@ -20,7 +20,10 @@ def specifications_of(data: Path) -> Path | None:
 
 
 def read_item(record: Record, name: str, known: Sequence[Tool]) -> Item:
-    """It offers the tools that it calls. Of those that share a name, the one that lists most of the arguments."""
+    """An item that offers the tools that it calls.
+
+    Where tools share a name, the one that lists most of the call's arguments is taken.
+    """
     output = member(record, "output", list)
     calls = read_calls([call for call in output if member(call, "name", str) != "var_result"])
     tools = {

@@ -28,7 +28,7 @@ def parse_call(text: str) -> Call | None:
 
 
 def field_spans(text: str) -> dict[str, Span]:
-    """By field, from its value's first character to just past its last. A string's opening quote is left out."""
+    """Where each field's value starts and ends in the text. A string's opening quote is left out."""
     try:
         return read_call(text)[1]
     except UnreadableCall:

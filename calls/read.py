@@ -15,7 +15,7 @@ from .tools import Tool
 
 
 def read_data(path: str | Path, tools: str | Path | None = None) -> list[Item] | list[Tool]:
-    """The requests, or the tools if there are only those. `tools` serves requests that list none themselves."""
+    """The file's requests, or its tools if it has only those. A request that lists no tools gets `tools`."""
     path = Path(path).expanduser()
     shared = read_tools(tools) if tools else ()
     files = json_files(path) if path.is_dir() else [path]

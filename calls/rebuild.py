@@ -65,7 +65,7 @@ def rebuild(pool: Sequence[Candidate], tools: Sequence[Tool], strategy: str) -> 
 def _ranked(
     members: Iterable[Member], key: Callable[[Member], Hashable], score: Callable[[Member], float]
 ) -> list[Member]:
-    """The first of each group of alike members, by the group's mean score."""
+    """Group the members that are alike, and give the first of each group, ranked by its mean score."""
     groups: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
         groups[key(member)].append(member)

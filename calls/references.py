@@ -22,7 +22,7 @@ def label_of(place: int) -> str:
 
 
 def references(call: Accepted, earlier: int) -> list[Reference]:
-    """Those to the results of the first `earlier` calls."""
+    """The call's references to the results of the first `earlier` calls."""
     labels = set(map(label_of, range(earlier)))
     return [
         Reference(label, len(re.findall(r"[.\[]", path)))

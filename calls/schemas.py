@@ -33,7 +33,7 @@ def transformed(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def standard(root: Any) -> Schema:
-    """With JSON Schema's own type names, and checked as far as our own walks rely on it."""
+    """The schema with JSON Schema's own type names. Its shape is checked as far as our code relies on it."""
 
     def standardise(schema: Schema) -> Schema:
         _check_shape(schema)

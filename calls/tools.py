@@ -31,7 +31,7 @@ class Tool:
         return cls(record["name"], str(record.get("description") or "").strip(), parameters)
 
     def closed(self) -> Self:
-        """Taking no argument that it doesn't list."""
+        """The same tool, but refusing any argument that it doesn't list."""
         return replace(self, parameters=self.parameters | {"additionalProperties": False})
 
     def undescribed(self) -> Self:
@@ -46,7 +46,7 @@ class Tool:
         return {"type": "function", "function": function | {"parameters": self.parameters}}
 
     def takes(self, arguments: Mapping[str, Any]) -> bool:
-        """Whether they are valid under its schema."""
+        """Whether the arguments are valid under the tool's schema."""
         from referencing.exceptions import Unresolvable
 
         try:

@@ -37,7 +37,7 @@ class Question:
 
 
 def read_questions(data: Path) -> Sequence[Question]:
-    """Those of every split, from a file or a folder. They are shuffled, so that the first few are a sample."""
+    """The questions of every split, from a file or a folder, shuffled so that the first few are a sample."""
     files, _ = _question_files(data)
     if not (questions := _read(tuple((stamp(path), split) for path, split in files.items()))):
         raise InputError(f"{data} holds no questions. Give rows with a `question` and an `answer`.")
@@ -109,7 +109,7 @@ def _question(row: Row, named: str | None, held_out: set[str | None]) -> Questio
 
 
 def _answers(row: Row) -> tuple[str, ...]:
-    """One, a list, or either of SQuAD's shapes: a list of objects, or an object of lists."""
+    """The accepted answers, given as one, as a list, or in either of SQuAD's two shapes."""
     given = row.fields.get("answer")
     given = _from_cell(given) if isinstance(given, str) else given
     given = given.get("text") if isinstance(given, dict) else given

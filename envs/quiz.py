@@ -15,7 +15,7 @@ _ACTION = re.compile(r"\s*([a-zA-Z]+)[ \t]*:(.*)", re.DOTALL)
 
 
 def parse_action(action: str) -> tuple[str, str]:
-    """The verb of `verb: text` and all that follows it. With no closing mark, nothing needs escaping."""
+    """Split `verb: text` into its verb and its text. Any other action gives two empty strings."""
     match = _ACTION.match(action.encode(errors="replace").decode())
     return (match[1].lower(), match[2]) if match and match[2].strip() else ("", "")
 

@@ -16,6 +16,8 @@ Handoff = Callable[[str, tuple[Step, ...]], str | None]
 
 
 class GatedRunner(EpisodeRunner):
+    """An action that the gate doesn't pass goes to `handoff`. With none, the episode is stopped and withheld."""
+
     def __init__(
         self, split: Split, task_id: str, attempt: int, seed: Seed, gate: Gate, handoff: Handoff | None
     ) -> None:

@@ -46,7 +46,7 @@ class ReplayRunner(EpisodeRunner):
 
 
 def count_replayable(path: Path, provenance: Provenance) -> int:
-    """How many records the file has. It is refused unless this very policy played them."""
+    """Count the file's records. The file is refused unless the policy with this provenance played them."""
     count, ours = 0, identity(provenance)
     for count, episode in enumerate(read_episodes(path), start=1):
         if not isinstance(episode, Episode):
@@ -65,6 +65,7 @@ def count_replayable(path: Path, provenance: Provenance) -> int:
 
 
 def replay_file(policy: Answerer, envs: EnvPool, split: Split, path: Path, seed: int) -> Iterator[Result]:
+    """Have the policy read each episode of the file again. Lost episodes come first, as they are."""
     yield from (episode for episode in read_episodes(path) if isinstance(episode, LostEpisode))
     runners = (
         ReplayRunner(split, episode, (seed, Purpose.TEST, 1, place))

@@ -50,6 +50,17 @@ def import_extra(module: str, extra: str) -> Any:
         ) from error
 
 
+@contextmanager
+def making(env_id: str) -> Iterator[None]:
+    """Explain the two usual reasons why another library can't make an environment."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{env_id} needs a further library. Install the one named here: {error}") from error
+    except TypeError as error:
+        raise InputError(f"{env_id} can't be made: {error}. Check the settings under [env].") from error
+
+
 def require_success_at(success_at: float | None, name: str) -> None:
     if success_at is None:
         raise InputError(

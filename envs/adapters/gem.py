@@ -6,7 +6,7 @@ from typing import Any
 
 from ...common.errors import InputError, nearest
 from ..splits import split_of
-from .base import Adapter, Transition, import_extra, require_success_at
+from .base import Adapter, Transition, import_extra, making, require_success_at
 
 _DATA_ATTRIBUTES = ("dataset", "ds")  # Where its data sets, and those of Reasoning Gym, keep their rows.
 
@@ -24,7 +24,7 @@ class GemEnv(Adapter):
                 f"env.id: GEM has no environment {id!r}. The nearest is {nearest(str(id), registry)!r}."
             )
         require_success_at(success_at, id)
-        with self.own_randomness():
+        with self.own_randomness(), making(id):
             self._env = gem.make(id, **options)
         self.version = f"{id}, gem-llm {version('gem-llm')}"
         self._data_attribute = next((name for name in _DATA_ATTRIBUTES if hasattr(self._env, name)), None)

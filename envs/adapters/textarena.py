@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ...common.errors import InputError, nearest
-from .base import Adapter, Transition, import_extra, require_success_at
+from .base import Adapter, Transition, import_extra, making, require_success_at
 
 
 class TextArenaEnv(Adapter):
@@ -18,7 +18,7 @@ class TextArenaEnv(Adapter):
                 f"env.id: TextArena has no game {id!r}. The nearest is {nearest(str(id), registry)!r}."
             )
         require_success_at(success_at, id)
-        with self.own_randomness():
+        with self.own_randomness(), making(id):
             self._env = textarena.make(id, **options)
             try:
                 self._env.reset(num_players=1, seed=0)

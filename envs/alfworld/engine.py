@@ -165,7 +165,7 @@ class Playthrough:
 
 
 class _Library:
-    """Fast Downward holds one game in one state. Playthroughs take turns, at 1 to 3 ms a change."""
+    """Fast Downward holds one game in one state, so episodes take turns. A switch costs 1 to 3 ms."""
 
     def __init__(self) -> None:
         self.lock = RLock()  # also covers TextWorld's parsers, which are global

@@ -68,7 +68,7 @@ def release_folder(data: str | Path | None) -> Path:
 
 
 def game_paths(split_folder: Path) -> dict[str, Path]:
-    """By task id. Like the original, this leaves out tasks that involve slicing or moving a receptacle."""
+    """Each game's file, by task id. As in the original, tasks that slice or move a receptacle are left out."""
     paths = {
         f"{path.parent.parent.name}/{path.parent.name}": path
         for path in sorted(split_folder.glob(f"*/*/{GAME_FILE}"))

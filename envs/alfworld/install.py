@@ -67,7 +67,7 @@ def _games_in(source: Path) -> Path:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """Neither library lets a member land outside `folder`."""
+    """Unpack an archive. Neither zipfile nor tarfile lets a member land outside `folder`."""
     try:
         if zipfile.is_zipfile(archive):
             with zipfile.ZipFile(archive) as members:

@@ -115,5 +115,5 @@ class TextWorldEnv(TaskEnv):
 
 
 def _gist(command: str) -> tuple[str, ...]:
-    """A command less its letter case, spacing, closing full stop and `the`."""
+    """A command's words, without letter case, a closing full stop or `the`."""
     return tuple(word for word in command.strip().removesuffix(".").lower().split() if word != "the")

@@ -27,7 +27,7 @@ _SEVERAL_CALLS = "Make one call a step. $var1$ stands for the first call's resul
 
 
 class ToolsEnv(TaskEnv):
-    """An episode is won once every due call is made, and lost at the first wrong one."""
+    """An episode is won once every accepted call has been made, and lost at the first wrong call."""
 
     offers_tools = True
     can_stall = False
@@ -73,7 +73,7 @@ class ToolsEnv(TaskEnv):
         return tuple(tools[place] for place in rng.permutation(len(tools)))
 
     def marks(self, task_id: str, actions: Sequence[str]) -> Iterator[Marks]:
-        """For each of an episode's actions, without playing it."""
+        """The marks that each of an episode's actions gets, without playing the episode."""
         progress = Progress(self.items[task_id])
         for action in actions:
             marks, progress = progress.after(parse_call(action))
@@ -105,7 +105,7 @@ class ToolsEnv(TaskEnv):
 
 
 def _splits(items: Sequence[Item], held_out: float, labelled: int | None) -> dict[str, list[Item]]:
-    """By wording, so that no request is both trained and tested on."""
+    """Split the requests by their wording, so that none is both trained and tested on."""
     splits: dict[str, list[Item]] = {name: [] for name in (*SPLITS, UNLABELLED)}
     held_out_places = {_place(item) for item in items if item.calls and _place(item) < held_out}
     for item in items:

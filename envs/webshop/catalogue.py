@@ -66,7 +66,7 @@ class Catalogue:
 
 
 class TaskIds(Sequence[str]):
-    """A split's `<product>/<kind>-<number>`, spelt out on demand: the full catalogue has millions."""
+    """A split's ids, `<product>/<kind>-<number>`. They are made on demand, since there can be millions."""
 
     def __init__(self, catalogue: Catalogue, kind: str, split_by: str, split: str) -> None:
         self._catalogue, self._kind = catalogue, kind

@@ -91,7 +91,7 @@ def _store_products(
 def _draw_goals(
     kind: str, draws: random.Random, database: sqlite3.Connection, grader: PurchaseGrader
 ) -> Iterator[tuple[int, str | None]]:
-    """Settle the price caps. Yields each goal's key and its product's split: None if it can't be won."""
+    """Draw the price caps. Yields each goal's key and its product's split, or None if it can't be won."""
     rows = database.execute("SELECT row FROM requests WHERE kind = ? ORDER BY row", (kind,)).fetchall()
     for (row,) in _counted(rows, f"Checking {kind} goals"):
         select = "SELECT record, requests FROM products JOIN requests USING (row) WHERE kind = ? AND row = ?"

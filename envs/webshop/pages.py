@@ -66,7 +66,7 @@ def closing_page() -> Page:
 
 
 def closing_page_with_score(product: Product, chosen: dict[str, str], score: float) -> Page:
-    """The original's, with its empty fields and its spelling."""
+    """The original's closing page, with its empty fields and its spelling."""
     options = json.dumps(chosen, sort_keys=True)
     return closing_page() + _texts(
         *("Your code: ", "None", " (Paste it in your MTurk interface.)"),
@@ -93,7 +93,7 @@ def render(page: Page, style: str) -> str:
 
 
 def _can_be_chosen(value: str) -> bool:
-    """A button of the same name takes the click, and an action is one line."""
+    """Whether a click can select this value. A button of the same name wins, and an action is one line."""
     return value not in _NOT_OPTIONS and "\n" not in value
 
 

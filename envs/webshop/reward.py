@@ -16,7 +16,7 @@ class PurchaseGrader:
     nouns: NounFinder = plain_nouns
 
     def score(self, goal: ShopGoal, bought: Product, chosen: Iterable[str]) -> float:
-        """From 0 to 1. `chosen` holds the option values that were selected."""
+        """The purchase's reward, from 0 to 1. `chosen` holds the option values that were selected."""
         chosen = list(chosen)
         hits = (
             sum(_has_attribute(bought, wanted) for wanted in goal.attributes)
@@ -60,7 +60,7 @@ def _aisles(product: Product) -> set[str]:
 
 
 def alike(first: str, second: str) -> bool:
-    """thefuzz 0.19's token set ratio is over 85. Its later versions measure likeness another way."""
+    """Whether thefuzz 0.19's token set ratio is over 85. Its later versions measure likeness another way."""
     ours, theirs = _words(first), _words(second)
     if not ours or not theirs:
         return False

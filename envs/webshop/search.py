@@ -101,7 +101,7 @@ class Index:
 
 
 def _as_lucene_stores(lengths: np.ndarray) -> np.ndarray:
-    """A length must fit one byte there: what exceeds 24 keeps its four leading bits."""
+    """A length as Lucene rounds it to fit one byte: the part above 24 keeps its four leading bits."""
     excess = np.maximum(lengths - 24, 0)
     dropped = np.maximum(np.frexp(excess)[1] - 4, 0)
     return lengths - excess + (excess >> dropped << dropped)

@@ -210,6 +210,8 @@ def test_textarena_shows_only_what_is_new_and_pays_at_the_end():
     [episode] = played(env, bisecting("%d", 1, 20))
     assert episode.success and len(episode.steps) > 1
     assert episode.steps[1].observation in ("The target number is higher.", "The target number is lower.")
+    with pytest.raises(InputError, match=r"can't be made.*'max_turn'"):
+        split_of_env(env | {"max_turn": 3})
     with pytest.raises(InputError, match="can't be played alone"):
         split_of_env(env | {"id": "TicTacToe-v0"})
 
