@@ -18,7 +18,7 @@ from .adapters.base import Adapter
 from .awaiting import awaited
 from .base import StepResult, TaskEnv
 from .splits import check_split, seed_for, split_of
-from .toolbox import Toolbox
+from .toolbox import HOW_TO_CALL, Toolbox
 
 _SEEDED_TASKS = 10_000  # The size of a split, where the environment lists no tasks and each seed is one.
 _DEFAULT_STEPS = 30
@@ -55,6 +55,8 @@ class CustomEnv(TaskEnv):
         self.can_stall = self._attribute("can_stall") is not False
         tools = self._attribute("tools")
         self._toolbox = Toolbox(tools) if Toolbox.accepts(tools) else None
+        if self._toolbox:
+            self.instructions = f"{self.instructions} {HOW_TO_CALL}".strip()
         self.offers_tools = self._toolbox is not None or self._attribute("offers_tools") is True
         self._listed = self._listed_tasks()
         if self._listed is None or not is_split:

@@ -9,6 +9,8 @@ from ..calls.parsing import parse_call
 from ..calls.tools import Tool
 from ..episodes.messages import Message, decode_messages, encode_messages
 
+HOW_TO_CALL = 'Call a tool: {"name": NAME, "arguments": {...}}.'
+
 
 def tools_line(tools: Iterable[Tool]) -> str:
     """What opens the first observation of an environment that offers tools."""

@@ -56,8 +56,9 @@ class DatasetEnv(Adapter):
 
     def oracle(self) -> str | None:
         """The row's `completion`, as text or as TRL's list of messages, or else its `answer`."""
+        row = {name.lower(): value for name, value in self._row.items()}
         for column in _ORACLE_COLUMNS:
-            match self._row.get(column):
+            match row.get(column):
                 case str(answer) | int(answer) | float(answer) | [*_, {"content": str(answer)}] if (
                     answer != ""
                 ):

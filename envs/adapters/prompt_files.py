@@ -18,13 +18,12 @@ def is_readable(path: Path) -> bool:
 
 
 def read_columns(path: Path, prompt_column: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place in the file. The prompt's column is found whatever its letter case."""
+    """Each row with its place in the file. The columns that we read are found whatever their letter case."""
+    ours = {name.lower(): name for name in ("id", "split", prompt_column)}
     for place, row in _rows(path, prompt_column):
-        if prompt_column not in row:
-            row = {
-                prompt_column if key.strip().lower() == prompt_column.lower() else key: row[key]
-                for key in row
-            }
+        for key in list(row):
+            if (name := ours.get(key.strip().lower(), key)) not in row:
+                row[name] = row.pop(key)
         yield place, row
 
 
@@ -38,10 +37,8 @@ def _rows(path: Path, prompt_column: str) -> Iterator[tuple[str, dict[str, Any]]
             raise InputError(f"{path} has more than one column named {repeated[0]!r}. Keep one.")
         for line, cells in rows:
             # A column with no name is a data frame's index, or what a closing separator leaves.
-            yield (
-                Source(path).place(line),
-                {name: cell for name, cell in zip(header, cells, strict=True) if name},
-            )
+            row = {name: cell.strip() for name, cell in zip(header, cells, strict=True) if name}
+            yield Source(path).place(line), row
     elif format_suffix(path) == _PARQUET:
         yield from _parquet_rows(path)
     else:

@@ -23,7 +23,7 @@ from .hub import local_copy
 from .prompt_files import is_readable, read_columns
 
 MAX_PROMPTS = 2_000_000  # Every worker holds their ids.
-_FORMAT = 1  # Raise it whenever the same files would give another table.
+_FORMAT = 2  # Raise it whenever the same files would give another table.
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE tasks (id TEXT PRIMARY KEY, digest TEXT, wording TEXT, split INTEGER, row TEXT);
@@ -170,6 +170,8 @@ def _prompt_text(row: Mapping[str, Any], column: str, place: str, required: bool
     if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
         if not required:
             return ""
+        if column in row:
+            raise InputError(f"{place}: the {column} is empty. Fill it in, or remove the row.")
         raise InputError(
             f"{place}: there is no {column!r} here, among {', '.join(row)}. Add it, or name the prompts' column "
             "as env.prompt_column."

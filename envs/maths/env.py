@@ -34,6 +34,7 @@ class MathsEnv(QuizEnv):
         super().__init__(data, split, max_steps, tool)
         check_counts(seconds=seconds, memory_mb=memory_mb, output_bytes=output_bytes)
         self.version = f"maths {self.version} math-verify={version('math-verify')}"
+        self.can_stall = bool(tool)
         if tool:
             self._sandbox = Sandbox(Limits(seconds, memory_mb, output_bytes))
             self.version += f" limits={seconds}s,{memory_mb}MB,{output_bytes}B"

@@ -43,6 +43,7 @@ class SearchEnv(QuizEnv):
         check_counts(results=results, passage_chars=passage_chars)
         if corpus and service:
             raise InputError("`corpus` and `service` are both set, and only one can be searched. Unset one.")
+        self.can_stall = bool(tool and service)
         self._noise, self._results = noise, results
         self.version = f"search {self.version}"
         if not tool:

@@ -18,11 +18,10 @@ from ...common.errors import InputError
 from ..base import SPLITS, StepResult, TaskEnv
 from ..content import Stamp, stamp, visible_files
 from ..options import check_choice, check_counts
-from ..toolbox import tools_line
+from ..toolbox import HOW_TO_CALL, tools_line
 
 UNLABELLED = "unlabelled"
 
-_ONE_CALL = 'Call a tool: {"name": NAME, "arguments": {...}}.'
 _SEVERAL_CALLS = "Make one call a step. $var1$ stands for the first call's result, and $var1.KEY$ for a part."
 
 
@@ -56,7 +55,7 @@ class ToolsEnv(TaskEnv):
             raise InputError(f"{data}: none of its {len(items)} requests is in the {split} split. {advice}.")
         super().__init__(max(1, *(len(item.calls) for item in items)))
         self.task_ids = tuple(self.items)
-        self.instructions = _ONE_CALL if self.max_steps == 1 else f"{_ONE_CALL} {_SEVERAL_CALLS}"
+        self.instructions = HOW_TO_CALL if self.max_steps == 1 else f"{HOW_TO_CALL} {_SEVERAL_CALLS}"
         self.version = f"tools 1, data {digest}, distractors {distractors}, descriptions {descriptions}"
         self._known = list({tool.name: tool for item in items for tool in item.tools}.values())
         self._distractors, self._descriptions = distractors, descriptions

@@ -73,7 +73,9 @@ def test_each_example_trains(name, request, tiny_model, tmp_path, monkeypatch):
     small |= {"train.iterations": 1, "train.tasks": 2, "train.attempts": 2, "test.before": False}
     small |= {"compute.batch_episodes": 2, "test.tasks": 1, "log.trackers": []}
     small["compute.workers"] = name not in ("gem", "textarena")  # Each worker would import the library again.
-    if name == "openenv":
+    if name == "dataset":
+        small["warmup.steps"] = 1
+    elif name == "openenv":
         small["env.url"] = f"{request.getfixturevalue('openenv')}/guess"
     elif name in ("gem", "textarena"):
         pytest.importorskip(name)

@@ -119,9 +119,10 @@ def test_a_hub_data_set_is_fetched_once_and_keeps_its_splits(tmp_path, monkeypat
     ("rows", "changes", "message"),
     [
         ([ROWS[0], {"question": "Why?"}], {}, r"rows.jsonl:2: there is no 'prompt' here, among question"),
+        ([{"prompt": " "}], {}, r":1: the prompt is empty"),
         ([{"prompt": 7}], {}, r":1: the prompt is 7"),
         ([{"prompt": [{"role": "robot", "content": ""}]}], {}, r":1: Message 1 .* 'robot'"),
-        ([ROWS[0] | {"split": "tset"}], {}, "there is no split 'tset'"),
+        ([ROWS[0] | {"SPLIT": "tset"}], {}, "there is no split 'tset'"),
         ([], {}, "has no prompt in the train split"),
         (ROWS, {"reward": None}, "needs env.reward"),
         (ROWS, {"reward": "nowhere:reward"}, "can't import"),
