@@ -46,7 +46,11 @@ class CudaGraphs:
         self._buffers: dict[tuple, Tensor] = {}  # Shared by all layers and captures.
         self._first: torch.cuda.CUDAGraph | None = None  # The others share its memory pool.
         self.replayed = self.eager = 0  # Counts of passes.
-        self.enabled = True
+        self._too_many = self._most_tokens + 1  # Passes of so many tokens run eagerly.
+
+    @property
+    def enabled(self) -> bool:
+        return self._too_many > _FEWEST_TOKENS
 
     def release(self) -> None:
         """Drop every capture, which frees their memory pool. They are made again when they are needed."""
@@ -71,7 +75,7 @@ class CudaGraphs:
 
     def _capture_for(self, packing: Packing, adapter: Hashable) -> _Capture | None:
         size = _padded(len(packing.tokens))
-        if not self.enabled or size > self._most_tokens:
+        if size >= self._too_many:
             return None
         if (size, adapter) not in self._captures:
             tokens, positions = (self._buffer(name, packing.tokens, size) for name in ("tokens", "positions"))
@@ -82,10 +86,10 @@ class CudaGraphs:
             except torch.OutOfMemoryError:
                 self.release()
                 raise
-            except RuntimeError as error:
-                log.warning(f"Going on without CUDA graphs, since this model can't be captured: {error}")
+            except RuntimeError as error:  # On some GPUs, a mixture of experts waits for the host in large passes.
+                log.warning(f"Passes of {size} tokens or more go on without CUDA graphs: {error}")
                 self.release()
-                self.enabled = False
+                self._too_many = size
         return self._captures.get((size, adapter))
 
     def _capture(self, packing: Packing) -> _Capture:
@@ -101,8 +105,7 @@ class CudaGraphs:
         # Libraries set themselves up on first use, which a graph can't hold. That run also makes the buffers.
         with _side_stream():
             self._in_pieces(packing, ExitStack)
-            if not self._captures:
-                self._in_pieces(packing, _refusing_syncs)
+            self._in_pieces(packing, _refusing_syncs)
         return _Capture(graphs, *self._in_pieces(packing, new_graph))
 
     def _in_pieces(

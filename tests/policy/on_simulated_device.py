@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from foresay.experiments import gpu_check
 from foresay.policy.engine.network import PlainNetwork
 from foresay.policy.engine.packed import PackedNetwork
 from foresay.policy.loading import trainable
@@ -146,3 +147,9 @@ def test_running_out_of_memory_inside_a_capture_leaves_no_half_of_it(monkeypatch
         economise_update(network)
         assert not network.graphs._captures and not network.graphs._buffers
     assert_close(found, read(PackedNetwork(families.tuned_model("qwen2"), 64, False), tokens)[0])
+
+
+def test_the_gpu_checks_that_need_no_allocator_pass():
+    with simulated.device(SIMULATOR, 2) as device:
+        assert "CUDA graphs" in gpu_check.check_exactness(device, "qwen2", torch.bfloat16)
+        assert "12 passes replayed" in gpu_check.check_graphs(device)
