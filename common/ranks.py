@@ -36,36 +36,38 @@ class Ranks:
         self.is_main = self.index == 0
         self.device = cast(torch.device, torch.device("cpu") if on_cpu else self._state.device)
         self.stop = StopRequest()
-        self.waited = 0.0  # the mean process's seconds, so far, at the end of `apart`
+        self.waited = 0.0  # the mean process's seconds, so far, at the end of `run_then_sync`
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.index :: self.count]
 
-    def gather(self, share: Sequence[Item]) -> list[Item]:
-        """The reverse of `share`: everyone's items, in the first order."""
-        shares = self.each(share)
+    def unshard(self, share: Sequence[Item]) -> list[Item]:
+        """The reverse of `shard`: every rank's items, in their first order."""
+        shares = self.all_gather(share)
         return [shares[place % self.count][place // self.count] for place in range(sum(map(len, shares)))]
 
-    def each(self, item: Item) -> list[Item]:
-        """Every process's, in their order."""
+    def all_gather(self, item: Item) -> list[Item]:
+        """Gather a value from every rank, in rank order."""
         with _contact():
             return gather_object([item])
 
     def total(self, tally: Counter[str]) -> Counter[str]:
         total: Counter[str] = Counter()
-        for part in self.each(tally):
+        for part in self.all_gather(tally):
             total.update(part)
         return total
 
-    def wait(self) -> None:
-        self.each(None)
+    def barrier(self) -> None:
+        self.all_gather(None)
 
-    def apart(self, work: Callable[[], Item], may_stop: bool = True) -> Item:
+    def run_then_sync(self, work: Callable[[], Item], may_stop: bool = True) -> Item:
         """Do work that needs no other process, then meet them. If any was told to stop, all raise `Stopped`."""
-        began, results = perf_counter(), []
+        began, results, may_stop = perf_counter(), [], may_stop and not self.stop.is_deferred
         with suppress(Stopped), self.stop.obeyed(at_once=may_stop):
             results.append(work())
-        signals, seconds = zip(*self.each((self.stop.signal_number, perf_counter() - began)), strict=True)
+        signals, seconds = zip(
+            *self.all_gather((self.stop.signal_number, perf_counter() - began)), strict=True
+        )
         if may_stop and any(signals):
             raise Stopped(max(signals))
         self.waited += max(seconds) - sum(seconds) / self.count
@@ -75,9 +77,9 @@ class Ranks:
         self, items: Sequence[Item], costs: Sequence[int], portable: Callable[[Item], Item]
     ) -> list[Item]:
         """This process's items, once the busiest have passed some of theirs to the idlest."""
-        moves = plan_moves(self.each(costs))
+        moves = plan_moves(self.all_gather(costs))
         leaving = {place: target for (source, place), target in moves.items() if source == self.index}
-        sent = self.each([(target, portable(items[place])) for place, target in leaving.items()])
+        sent = self.all_gather([(target, portable(items[place])) for place, target in leaving.items()])
         kept = [item for place, item in enumerate(items) if place not in leaving]
         return kept + [item for parcel in sent for target, item in parcel if target == self.index]
 
@@ -95,7 +97,7 @@ class Ranks:
                     work.wait()
 
 
-def deal(sizes: Sequence[int], count: int) -> list[int]:
+def partition(sizes: Sequence[int], count: int) -> list[int]:
     """An owner for each size, so that the owners' totals are about even."""
     owners, loads = [0] * len(sizes), [(0, owner) for owner in range(count)]
     for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):

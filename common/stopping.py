@@ -17,6 +17,7 @@ class Stopped(KeyboardInterrupt):
 class StopRequest:
     def __init__(self) -> None:
         self.signal_number = 0
+        self.is_deferred = False
         self._at_once = False
 
     @contextmanager
@@ -33,13 +34,22 @@ class StopRequest:
 
     @contextmanager
     def obeyed(self, at_once: bool) -> Iterator[None]:
-        """At once suits work that can be dropped."""
+        """With `at_once`, a stop signal interrupts the work. Use it only for work that is safe to discard."""
         before = self._at_once
         try:
             self._obey(at_once)
             yield
         finally:
             self._obey(before)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Keep a stop signal for later, even through work that would otherwise obey it."""
+        self.is_deferred = True
+        try:
+            yield
+        finally:
+            self.is_deferred = False
 
     def _note(self, number: int, _: object) -> None:
         self.signal_number = number

@@ -22,3 +22,5 @@ class ComputeSettings(SettingsSection):
     """Seconds after which a worker counts as hung."""
     server_requests: int = Field(default=8, ge=1)
     """In flight at once, when playing against a server."""
+    replay_memory_gb: float = Field(default=4.0, ge=0)
+    """KV cache that each process keeps for the confidence's final fit. Episodes beyond it are read on every pass."""

@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +14,8 @@ from ..common.errors import InputError
 from ..common.stored import read_versioned, write_json
 from .settings import Settings
 
-FORMAT = 2
+FORMAT = 3
+_MAY_CHANGE = ("baselines.", "compute.", "log.", "validation.")
 _PACKAGES = ("foresay", "torch", "transformers", "peft", "trl", "accelerate", "gymnasium")
 
 
@@ -29,6 +30,8 @@ def read_settings(path: Path) -> Settings:
         settings["train"]["averaging"] = 1
         if settings["reward"]["design"] == "brier":
             settings["reward"]["design"] = "conftuner"
+    if stored["format"] < 3:  # The policy's weights wrote the number, and every training task was trained on.
+        settings |= {"confidence": {"adapter": False, "held_out_tasks": 0}, "validation": {"every": 0}}
     return Settings.model_validate(settings)
 
 
@@ -42,10 +45,17 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.before = self.path / "episodes" / "test-before.jsonl"
         self.after = self.path / "episodes" / "test.jsonl"
+        self.held_out = self.path / "episodes" / "held-out.jsonl"
+        self.confidence_fit = self.path / "confidence-fit.json"
+        self.best = self.path / "best"
+        self.transcripts = self.path / "transcripts.txt"
         self._lock = self.path / ".lock"
 
     def training_episodes(self, iteration: int) -> Path:
         return self.path / "episodes" / f"train-{iteration:06d}.jsonl"
+
+    def validation_episodes(self, iteration: int) -> Path:
+        return self.path / "episodes" / f"validation-{iteration:06d}.jsonl"
 
     def settings(self) -> Settings:
         if not self.settings_file.is_file():
@@ -54,8 +64,12 @@ class RunFolder:
             )
         return read_settings(self.settings_file)
 
-    def check(self, settings: Settings, resume: bool) -> None:
-        """Refuse to overwrite anything, or to continue a run as another experiment."""
+    def check(self, settings: Settings, resume: bool, digests: Mapping[str, str] = {}) -> None:
+        """Refuse to overwrite anything, or to continue a run as another experiment.
+
+        `digests` identifies, by setting, the content of the data and the weights. Where the run recorded one
+        too, they are compared in place of the paths. So those may move, and may not change.
+        """
         if not self.settings_file.exists():
             if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise InputError(f"{self.path} is not empty, and is not a run. Choose another --out.")
@@ -65,21 +79,29 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, or choose another --out."
             )
         old, new = self.settings().flat(), settings.flat()
+        recorded = read_versioned(self.settings_file, FORMAT).get("digests", {})
+        by_content = recorded.keys() & digests.keys()
         changed = [
             f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
-            for key in sorted(old.keys() | new.keys())
+            for key in sorted((old.keys() | new.keys()) - by_content)
             if old.get(key) != new.get(key)
-            and not key.startswith(("baselines.", "compute.", "log."))
+            and not key.startswith(_MAY_CHANGE)
             and not (key == "train.iterations" and new[key] > old[key])
+        ] or [
+            f"the content of {key} ({new[key]}) is not what the run began with"
+            for key in sorted(by_content)
+            if recorded[key] != digests[key]
         ]
         if changed:
             raise InputError(
-                f"{self.path} can't resume as another experiment: {'; '.join(changed)}. "
-                "Restore the settings, or choose another --out."
+                f"{self.path} can't resume as another experiment: {'; '.join(changed)}. Restore them, or choose "
+                f"another --out. To go on with the run's own settings, give {self.settings_file} as the preset."
             )
 
     @contextmanager
-    def claimed(self, settings: Settings, resume: bool, env_version: str) -> Iterator[None]:
+    def claimed(
+        self, settings: Settings, resume: bool, env_version: str, digests: Mapping[str, str] = {}
+    ) -> Iterator[None]:
         """Hold the folder against other runs, and record this one's settings in it."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -89,12 +111,12 @@ class RunFolder:
                 f"Another run is writing to {self.path}. Wait for it, or choose another --out."
             ) from error
         with lock:
-            self.check(settings, resume)
+            self.check(settings, resume, digests)
             for leftover in list(self.path.rglob(".*.partial")):
                 shutil.rmtree(leftover, ignore_errors=True)  # one may lie inside another
             if self.settings_file.exists():
                 self._make_way(self.settings().train.iterations, settings.train.iterations)
-            write_json(self.settings_file, as_stored(settings))
+            write_json(self.settings_file, as_stored(settings) | {"digests": dict(digests)})
             if not (versions := self.path / "versions.json").exists():
                 installed = {package: version(package) for package in _PACKAGES}
                 write_json(versions, {"python": platform.python_version(), "env": env_version, **installed})
@@ -102,6 +124,6 @@ class RunFolder:
 
     def _make_way(self, planned: int, iterations: int) -> None:
         """A run that grows keeps its earlier result, under the iteration that it was reached at."""
-        for result in (self.after, self.adapter):
+        for result in (self.after, self.held_out, self.adapter):
             if iterations > planned and result.exists():
                 result.rename(result.with_stem(f"{result.stem}-{planned:06d}"))

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ..policy.settings import ModelSettings, SamplingSettings, SettingsSection
-from ..rewards.designs import find_design
+from ..rewards.designs import Design, find_design, name_design
 from .compute import ComputeSettings
 from .env import EnvSettings
 
@@ -14,45 +14,84 @@ class WarmupSettings(SettingsSection):
     steps: int = Field(default=0, ge=0)
     """Supervised updates on the oracle's episodes, before reinforcement learning."""
     episodes: int = Field(default=8, ge=1)
-    """In each of those updates, over all processes."""
+    """Episodes in each of those updates, summed over all processes."""
     learning_rate: float = Field(default=2e-4, gt=0)
-    """At its peak. It falls to 0 by the last step."""
+    """The peak learning rate. It falls to 0 by the last step."""
 
 
 class TrainSettings(SettingsSection):
     iterations: int = Field(default=100, ge=0)
-    """Rounds of playing and updating."""
+    """Rounds of collecting episodes and updating the weights."""
     tasks: int = Field(default=8, ge=1)
-    """In each iteration, over all processes."""
+    """Tasks played in each iteration, summed over all processes."""
     attempts: int = Field(default=8, ge=1)
-    """At each task. Actions are judged against the others in this group."""
+    """Episodes sampled for each task: the GRPO group size."""
     advantage: Literal["grpo", "rloo", "ppo"] = "grpo"
-    """What an outcome is compared with: the group's mean, the mean of its other attempts, or a value head."""
+    """The baseline for an episode's reward: its group's mean, the mean of the group's others, or a value head."""
     epochs: int = Field(default=1, ge=1)
     """Updates on each iteration's episodes."""
     learning_rate: float = Field(default=5e-5, gt=0)
-    """AdamW's, with no weight decay."""
+    """The policy's learning rate. The optimiser is AdamW with no weight decay."""
     decay_iterations: int | None = Field(default=None, ge=1)
     """The learning rate falls to a tenth over this many iterations, and stays there. Unset: constant."""
     averaging: int = Field(default=20, ge=1)
-    """The trained agent is a running mean of the weights over about this many iterations. 1 takes the last."""
+    """The final policy is an EMA of the weights over about this many iterations. 1 takes the last weights."""
+    loss: str = "ppo"
+    """The [policy loss](training.md#the-loss): `ppo` or `cispo`."""
     clip: float = Field(default=0.2, gt=0)
-    """A token stops earning once its probability has moved by this share since it was sampled."""
+    """The clip range of the ratio between a token's new and sampled probabilities."""
     kl: float = Field(default=0.0, ge=0)
-    """The penalty for leaving the policy that reinforcement learning began with. It spares the number."""
+    """The weight of the KL penalty from the policy that RL began with. It does not apply to the number."""
     max_grad_norm: float = Field(default=1.0, gt=0)
-    """A longer gradient is scaled down to this."""
+    """The policy's gradient is clipped to this norm."""
 
 
 class RewardSettings(SettingsSection):
-    design: str = "brier"
-    """A [reward design](designs.md), or your own as `module:function`."""
+    design: str = "log"
+    """A [reward design](designs.md), or your own as `module:function`. In Python it may be the function itself."""
     weight: float = Field(default=1.0, gt=0)
-    """Of the confidence's reward, entropy included, against the outcome's."""
+    """Where the policy writes the number: the weight of the number's reward against the outcome's."""
     entropy: float = Field(default=0.15, ge=0)
-    """The bonus that keeps the distribution over numbers from settling early. For exact designs."""
+    """Where the policy writes the number under an exact design: the entropy bonus on that number."""
     format: float = Field(default=0.2, ge=0)
-    """The reward for a readable confidence, which goes to freely written tags."""
+    """The reward for a well-formed reply, which goes to freely written tags."""
+
+    @field_validator("design", mode="before")
+    @classmethod
+    def _by_name(cls, design: Any) -> Any:
+        return design if isinstance(design, str) else name_design(design)
+
+
+class ConfidenceSettings(SettingsSection):
+    """The [confidence adapter](confidence.md), which the exact designs train."""
+
+    adapter: bool = True
+    """`false` has the policy's own weights write the number and learn it, which can cost success."""
+    rank: int = Field(default=16, ge=1)
+    """The adapter's LoRA rank."""
+    layers: int | None = Field(default=None, ge=1)
+    """Adapt this many of the top layers. Unset: three fifths of them."""
+    learning_rate: float = Field(default=1e-3, gt=0)
+    """The adapter's learning rate."""
+    passes: int = Field(default=6, ge=1)
+    """The most passes that the final fit makes over the episodes."""
+    episodes: int = Field(default=8192, ge=1)
+    """The final fit uses about this many of the latest training episodes."""
+    held_out_tasks: int = Field(default=200, ge=0)
+    """Training tasks kept aside to stop and calibrate the final fit. At most a fifth of the split is."""
+
+
+class ValidationSettings(SettingsSection):
+    """[Playing validation tasks](training.md#watch-it-train) during training. A resumed run may change these."""
+
+    every: int | None = Field(default=None, ge=0)
+    """Iterations between validations. 0 turns them off. Unset: often enough to cost under a tenth of the run."""
+    tasks: int = Field(default=32, ge=1)
+    """The validation split's first so many tasks are played, once each."""
+    best_by: Literal["success", "brier"] | None = None
+    """The figure that chooses the agent kept in `best/`. Unset: `success`, or `brier` if the policy is frozen."""
+    patience: int | None = Field(default=None, ge=1)
+    """Stop training after this many validations in a row that are worse than the best. Unset: never."""
 
 
 class OfflineSettings(SettingsSection):
@@ -65,33 +104,33 @@ class OfflineSettings(SettingsSection):
     base_rate: float | None = Field(default=None, gt=0, lt=1)
     """The true rate of success, if the file itself was balanced or filtered by outcome."""
     replies: int = Field(default=8, ge=2)
-    """Sampled at each recorded step, under a sampled design."""
+    """Replies sampled at each recorded step, under a sampled design."""
 
 
 class TestSettings(SettingsSection):
     split: str = "test"
-    """Played before and after training. Use `validation` while choosing settings."""
+    """The split that is played before and after training. Use `validation` while choosing settings."""
     before: bool = True
     """Whether to play it before training too."""
     tasks: int = Field(default=100, ge=1)
-    """The split's first so many, or all that it has."""
+    """How many of the split's tasks to play, from its first."""
     attempts: int = Field(default=4, ge=1)
-    """At each task."""
+    """Episodes for each task."""
 
 
 class BaselineSettings(SettingsSection):
     """For `foresay baselines`. A resumed run may change these."""
 
     tasks: int = Field(default=200, ge=4)
-    """Of the validation split: 70% to fit estimators on, and the rest to choose layers, signs and variants."""
+    """Validation tasks to play. 70% fit the estimators, and the rest choose layers, signs and variants."""
     attempts: int = Field(default=2, ge=1)
-    """At each of those tasks."""
+    """Episodes for each of those tasks."""
     layers: int = Field(default=10, ge=1)
     """How many evenly spaced layers the probe chooses from."""
     encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The text encoder for MICE's BERTScore."""
     trees: int = Field(default=1000, ge=1)
-    """In MICE's forest."""
+    """The number of trees in MICE's forest."""
 
 
 class LogSettings(SettingsSection):
@@ -100,9 +139,9 @@ class LogSettings(SettingsSection):
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ("tensorboard",)
     """Where metrics go, besides `metrics.jsonl`."""
     checkpoint_every: int = Field(default=10, ge=1)
-    """Iterations."""
+    """Iterations between checkpoints."""
     keep_checkpoints: int = Field(default=2, ge=1)
-    """The latest so many."""
+    """How many of the latest checkpoints to keep."""
 
 
 class Settings(SettingsSection):
@@ -116,6 +155,8 @@ class Settings(SettingsSection):
     warmup: WarmupSettings = WarmupSettings()
     train: TrainSettings = TrainSettings()
     reward: RewardSettings = RewardSettings()
+    confidence: ConfidenceSettings = ConfidenceSettings()
+    validation: ValidationSettings = ValidationSettings()
     offline: OfflineSettings = OfflineSettings()
     test: TestSettings = TestSettings()
     baselines: BaselineSettings = BaselineSettings()
@@ -123,15 +164,23 @@ class Settings(SettingsSection):
     log: LogSettings = LogSettings()
 
     @property
-    def draws_numbers(self) -> bool:
-        """Whether training samples the number. The control never does, whatever the design."""
-        return not self.control and not find_design(self.reward.design).exact
+    def design(self) -> Design:
+        return find_design(self.reward.design)
 
     @property
-    def regresses_numbers(self) -> bool:
-        """Whether the number's loss is least squares. With no entropy, that would have no optimum."""
-        design = find_design(self.reward.design)
-        return design.exact and not (self.control or design.by_expectation) and self.reward.entropy > 0
+    def draws_numbers(self) -> bool:
+        """Whether training samples the number. The control never does, whatever the design."""
+        return not self.control and not self.design.exact
+
+    @property
+    def uses_confidence_adapter(self) -> bool:
+        """Whether the number comes from an adapter of its own, and not from the policy's weights."""
+        return self.confidence.adapter and self.design.exact and not self.design.shares_weights
+
+    @property
+    def trains_policy(self) -> bool:
+        """Whether RL changes the policy's weights. Offline, only a number that they write can."""
+        return self.model.tuning != "frozen" and not (self.offline.data and self.uses_confidence_adapter)
 
     def flat(self) -> dict[str, Any]:
         """Every value, by its dotted name."""

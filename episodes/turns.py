@@ -20,6 +20,8 @@ class Choice:
     options: tuple[int, ...] | None = None  # The tokens allowed here, or None for the whole vocabulary.
     values: tuple[float, ...] = ()  # In a number: the confidence that each option stands for.
     logprobs: tuple[float, ...] = ()  # In a number: the logprob of each option.
+    # The token drawn, if it ended free text and the reply has the closing tag in its place.
+    replaced: int | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Turn:
     reply: tuple[int, ...]
     choices: tuple[Choice, ...]
     kv: Any = field(default=None, compare=False)  # A handle on cached states that an update can reuse.
+
+    def token_of(self, choice: Choice) -> int:
+        """The token that the model drew at this choice."""
+        return self.reply[choice.index] if choice.replaced is None else choice.replaced
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class Recorder:
         if not all(choice.options for choice in choices):
             # Free text may end on a tag that the model wrote or on one written for it. Neither counts.
             closing = self.policy.grammar.closing_tokens(turn.reply)
+            choices = [choice for choice in choices if choice.replaced is None]
             choices = [choice for choice in choices if choice.options or choice.index not in closing]
         return {
             "logprobs": tuple(choice.logprob for choice in choices),
@@ -88,7 +89,15 @@ class Recorder:
         }
 
     def _hidden(self, answer: Answer) -> dict[str, Any]:
-        return {"layers": self.layers, "hidden": self._states(answer, [_before_number(answer.turn)])[0]}
+        return {"layers": self.layers, "hidden": self._states(answer, [self._before_number(answer.turn)])[0]}
+
+    def _before_number(self, turn: Turn) -> int:
+        """The number's place in the reply. With none, the end of the action, since later text may hint at one."""
+        if not self.policy.writes_number:
+            return len(turn.reply)
+        numbers = [choice.index for choice in turn.choices if choice.role == "number"]
+        actions = [choice.index for choice in turn.choices if choice.role == "action"]
+        return min(numbers) if numbers else max(actions, default=0)
 
     def _fields(self, answer: Answer) -> dict[str, Any]:
         reply, chat = answer.turn.reply, self.policy.chat
@@ -174,9 +183,3 @@ def final_norm(base: Any) -> torch.nn.Module:
     if not norms:
         raise InputError(f"The logit lens finds no final norm in {type(base).__name__}. Leave out MICE.")
     return norms[-1]
-
-
-def _before_number(turn: Turn) -> int:
-    """The place of the number in the reply. With none, the end of the action, since any later text may hint at one."""
-    numbers = [choice.index for choice in turn.choices if choice.role == "number"]
-    return min(numbers) if numbers else max((c.index for c in turn.choices if c.role == "action"), default=0)

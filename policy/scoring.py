@@ -31,7 +31,7 @@ def read_tokens(turn: Turn) -> np.ndarray:
 def score(network: Network, turns: Sequence[Turn], temperature: float) -> Scores:
     positions = [np.array([len(turn.prompt) + choice.index - 1 for choice in turn.choices]) for turn in turns]
     states = network.states([read_tokens(turn) for turn in turns], positions, [turn.kv for turn in turns])
-    chosen = [(choice, turn.reply[choice.index]) for turn in turns for choice in turn.choices]
+    chosen = [(choice, turn.token_of(choice)) for turn in turns for choice in turn.choices]
     questions = [SampleRequest(c.options, 1.0 if c.role == "number" else temperature) for c, _ in chosen]
     columns = torch.tensor(
         [[c.options.index(token) if c.options else token] for c, token in chosen], device=states.device

@@ -14,8 +14,8 @@ class ModelSettings(SettingsSection):
     """A Hugging Face chat model, by name or folder."""
     adapter: str | None = None
     """The folder of a LoRA adapter to start from. It brings its own rank, alpha and layers."""
-    tuning: Literal["lora", "full"] = "lora"
-    """`full` trains [every weight](scale.md#full-fine-tuning), after merging the warm start's adapter into them."""
+    tuning: Literal["lora", "full", "frozen"] = "lora"
+    """`full` trains [every weight](scale.md#full-fine-tuning), and `frozen` only the [confidence](confidence.md)."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bfloat16 where the hardware has instructions for it."""
     lora_rank: int = Field(default=16, ge=1)

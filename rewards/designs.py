@@ -1,15 +1,17 @@
 """Reward designs: what a stated confidence earns, and how that reaches the weights.
 
-An exact design learns from every number's reward, and touches no other token. A sampled one draws the
-number, adds its reward to the outcome, and gives the sum's advantage to every token of the reply.
+An exact design trains the number on the reward itself, by default in the confidence adapter, and touches no
+other token. A sampled one draws the number, and gives every token of the reply the advantage of its reward
+plus the outcome.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import exp
-from pkgutil import resolve_name
+from typing import Any
 
 from ..common.errors import InputError, did_you_mean
+from ..common.imports import import_object
 from .scoring import RULES, brier, log, spherical
 
 
@@ -30,7 +32,7 @@ Reward = Callable[[float, bool, Peers], float]  # of the confidence, the episode
 class Design:
     reward: Reward
     exact: bool = False
-    by_expectation: bool = False  # an exact design that follows the expected reward's own gradient
+    shares_weights: bool = False  # An exact design whose number the policy's own weights write and learn.
 
 
 def _sigmoid(x: float) -> float:
@@ -70,7 +72,7 @@ def _exact(rule: Callable[[float, bool], float]) -> Design:
 DESIGNS: dict[str, Design] = {
     **{name: _exact(rule) for name, rule in RULES.items()},
     # arXiv:2508.18847
-    "conftuner": Design(lambda c, y, _: brier(c, y), exact=True, by_expectation=True),
+    "conftuner": Design(lambda c, y, _: brier(c, y), exact=True, shares_weights=True),
     # arXiv:2610.18614
     "paper": Design(lambda c, y, _: brier(c, y) + 0.1 * _spread(c)),
     "paper-no-bonus": Design(lambda c, y, _: brier(c, y)),
@@ -88,17 +90,32 @@ DESIGNS: dict[str, Design] = {
 }
 
 
+_GIVEN: dict[str, object] = {}  # Designs that were passed as objects, by the names that settings hold.
+
+
+def name_design(design: object) -> object:
+    """The `module:name` under which `find_design` finds this function or `Design`, even if it can't be imported."""
+    function = design.reward if isinstance(design, Design) else design
+    if not callable(function):
+        return design
+    named = function if hasattr(function, "__qualname__") else type(function)
+    name = stem = f"{named.__module__}:{named.__qualname__}"
+    while _GIVEN.setdefault(name, design) != design:  # Lambdas and closures share a name.
+        name = f"{stem}-{len(_GIVEN)}"
+    return name
+
+
 def find_design(name: str) -> Design:
     """One of ours, or `module:name`: a `Design`, or a function of confidence and success to train exactly."""
     if name in DESIGNS:
         return DESIGNS[name]
     if ":" not in name:
         raise InputError(f"There is no reward design {name!r}. {did_you_mean(name, DESIGNS)}")
+    found: Any = _GIVEN.get(name) or import_object(name, "reward.design")
+    design = found if isinstance(found, Design) else _exact(found)
     try:
-        found = resolve_name(name)
-        design = found if isinstance(found, Design) else _exact(found)
         float(design.reward(0.5, True, Peers()))
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise InputError(
             f"Can't use {name!r} as a reward design: {error}. Name a function of (confidence, success) that "
             "returns a number, as module:function."

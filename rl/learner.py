@@ -1,4 +1,4 @@
-"""One update: rows in, new weights out."""
+"""The policy's update: samples in, new weights out."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,7 @@ from ..policy.loading import trainable
 from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
 from .advantages import Sample
-from .centring import centre_errors
-from .judge import AdvantageEstimator
-from .losses import clipped_loss, expected_loss, kl_loss, regression_loss
+from .losses import expected_loss, find_policy_loss, kl_loss
 from .oom import economise_update, within_memory
 from .optimizer import ShardedAdam
 
@@ -29,114 +27,122 @@ class Learner:
     """The weights that the policy has when this is made are the reference for the KL penalty."""
 
     def __init__(self, policy: Policy, settings: Settings, ranks: Ranks) -> None:
-        self.policy, self.settings, self.ranks = policy, settings, ranks
+        self.network, self.settings, self.ranks = policy.network, settings, ranks
         self.weights = trainable(policy.model)
         self.optimizer = ShardedAdam(self.weights, ranks)
+        self._temperature = policy.sampling.temperature
+        self._policy_loss = find_policy_loss(settings.train.loss)
         self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
-        self.judge = AdvantageEstimator(policy.network, settings, ranks)
         if settings.compute.gradient_checkpointing:
-            policy.network.enable_checkpointing()
+            self.network.enable_checkpointing()
 
-    def learn(self, rows: Sequence[Sample], episodes: int, iteration: int) -> dict[str, float | None]:
-        """Update on this process's rows and, through their gradients, the others'. `episodes` counts them all."""
+    def update(self, samples: Sequence[Sample], episodes: int, iteration: int) -> dict[str, float | None]:
+        """Train on every rank's samples, of which these are this rank's. `episodes` counts those of all ranks."""
         train = self.settings.train
-        rate = train.learning_rate * (1 - 0.9 * min(iteration / (train.decay_iterations or float("inf")), 1))
-        if self.settings.regresses_numbers:
-            rows = centre_errors(rows, self.settings.reward.entropy, self.ranks)
-        rows = self._evened_out(rows) if self.ranks.count > 1 else rows
+        decayed = min(iteration / train.decay_iterations, 1) if train.decay_iterations else 0
+        learning_rate = train.learning_rate * (1 - 0.9 * decayed)
+        samples = self._evened_out(samples) if self.ranks.count > 1 else samples
 
         tally: Counter[str] = Counter()
         norms = []
+        backward = partial(self.compute_gradients, samples, episodes)
+        within_gpu = partial(within_memory, backward, partial(economise_update, self.network))
         for epoch in range(train.epochs):
-            work = partial(self.accumulate, rows, episodes), partial(economise_update, self.policy.network)
-            tally.update(self.ranks.apart(partial(within_memory, *work), may_stop=epoch == 0))
-            norms.append(self._step(rate, iteration))
-        # Early on the mean is of fewer iterations, so that it doesn't keep the first weights.
-        self.optimizer.average(max(4 / (iteration + 4), 1 / train.averaging))
+            # After the first step the weights are of no whole iteration, so a stop has to wait.
+            tally.update(self.ranks.run_then_sync(within_gpu, may_stop=epoch == 0))
+            norms.append(self._step(learning_rate, iteration))
+        self.optimizer.update_ema(iteration, train.averaging)
         tally = self.ranks.total(tally)
 
-        def per(name: str, count: str) -> float | None:
+        def mean(name: str, count: str) -> float | None:
             return tally[name] / tally[count] if tally[count] else None
 
         return {
             "loss": tally["loss"] / train.epochs,
-            "number_entropy": per("number_entropy", "numbers"),
-            "kl": per("kl", "actions") if train.kl else None,
-            "clipped": per("clipped", "actions"),
-            "logprob_gap": per("logprob_gap", "choices"),
+            "number_entropy": mean("number_entropy", "numbers"),
+            "kl": mean("kl", "penalised") if train.kl else None,
+            "clipped": mean("clipped", "reinforced"),
+            "logprob_gap": mean("logprob_gap", "choices"),
             "grad_norm": max(norms),
-            "learning_rate": rate,
+            "learning_rate": learning_rate,
         }
 
-    def settle(self) -> None:
-        """End training: the policy takes the running mean of its weights."""
-        self.optimizer.settle()
-        self.policy.network.cache.invalidate()
+    def load_ema(self) -> None:
+        """End training: the policy takes the EMA of its weights."""
+        self.optimizer.load_ema()
+        self.network.cache.invalidate()
 
-    def accumulate(self, rows: Sequence[Sample], episodes: int) -> Counter[str]:
-        """Leave this process's part of the gradient in the weights' `grad`.
+    def compute_gradients(self, samples: Sequence[Sample], episodes: int) -> Counter[str]:
+        """Leave this rank's part of the gradient in the weights' `grad`.
 
-        Every term is divided by the update's number of episodes, however the rows are batched or shared out.
+        Every term is divided by the update's number of episodes, however the samples are batched or sharded.
         """
-        if not self.policy.network.cache.stays_for_updates:
-            self.policy.network.cache.clear()
+        if not self.network.cache.stays_for_updates:
+            self.network.cache.clear()
         self.optimizer.zero_gradients()
         tally: Counter[str] = Counter()
-        for batch in self._batches(rows):
+        for batch in self._micro_batches(samples):
             loss, counts = self._loss(batch)
             (loss / episodes).backward()
             tally.update({"loss": loss.item() / episodes, **counts})
         return tally
 
-    def _batches(self, rows: Sequence[Sample]) -> list[list[Sample]]:
-        batches = self.policy.network.batches([read_tokens(row.turn) for row in rows])
-        return [[rows[index] for index in batch] for batch in batches]
-
-    def _evened_out(self, rows: Sequence[Sample]) -> list[Sample]:
-        """A process that played long episodes passes some on, so that the others don't wait for its update."""
-
-        def portable(batch: list[Sample]) -> list[Sample]:
-            return [replace(row, turn=replace(row.turn, kv=None)) for row in batch]
-
-        batches = self._batches(rows)
-        costs = [
-            self.policy.network.cost(grow_tree([read_tokens(r.turn) for r in batch])) for batch in batches
-        ]
-        return [row for batch in self.ranks.even_out(batches, costs, portable) for row in batch]
-
-    def _loss(self, rows: list[Sample]) -> tuple[Tensor, dict[str, Any]]:
+    def _loss(self, samples: list[Sample]) -> tuple[Tensor, dict[str, Any]]:
+        """The summed loss of one micro-batch, and the sums that the metrics are made of."""
         train, reward = self.settings.train, self.settings.reward
-        network, temperature = self.policy.network, self.policy.sampling.temperature
-        turns = [row.turn for row in rows]
+        turns = [sample.turn for sample in samples]
         reference = None
         if train.kl:
             with self.ranks.stop.obeyed(at_once=False), self._as_reference():
-                reference = score(network, turns, temperature).logprobs
-        scores = score(network, turns, temperature)
+                reference = score(self.network, turns, self._temperature).logprobs
+        scores = score(self.network, turns, self._temperature)
 
-        as_tensor, width = scores.logprobs.new_tensor, scores.options.shape[1]
-        sampled = as_tensor([choice.logprob for turn in turns for choice in turn.choices])
-        advantages = as_tensor([advantage for row in rows for advantage in row.advantages])
-        payoffs = [payoff for row in rows for payoff in row.payoffs]
-        is_number = as_tensor([bool(payoff) for payoff in payoffs], dtype=torch.bool)
-        acted, numbers = scores.logprobs[~is_number], scores.options[is_number]
-        table = as_tensor([payoff + (0.0,) * (width - len(payoff)) for payoff in payoffs if payoff])
+        # Each of these has one entry for each choice of each turn.
+        as_tensor, logprobs = scores.logprobs.new_tensor, scores.logprobs
+        choices = [choice for turn in turns for choice in turn.choices]
+        sampled = as_tensor([choice.logprob for choice in choices])
+        advantages = as_tensor([advantage for sample in samples for advantage in sample.advantages])
+        option_rewards = [rewards for sample in samples for rewards in sample.option_rewards]
+        weights = as_tensor([sample.weight for sample in samples for _ in sample.advantages])
+        exact = as_tensor(list(map(bool, option_rewards)), dtype=torch.bool)
+        penalised = as_tensor([choice.role != "number" for choice in choices], dtype=torch.bool)
 
-        for_actions, clipped = clipped_loss(acted, sampled[~is_number], advantages[~is_number], train.clip)
-        number_loss = regression_loss if self.settings.regresses_numbers else expected_loss
-        for_numbers = number_loss(numbers, table.view_as(numbers), reward.entropy)
-        weights = as_tensor([row.weight for row in rows for payoff in row.payoffs if payoff])
-        kl = as_tensor(0.0) if reference is None else kl_loss(acted, reference[~is_number]).sum()
+        for_actions, clipped = self._policy_loss(
+            logprobs[~exact], sampled[~exact], advantages[~exact], train.clip
+        )
+        kl = as_tensor(0.0) if reference is None else kl_loss(logprobs[penalised], reference[penalised]).sum()
+        numbers, width = scores.options[exact], scores.options.shape[1]
+        table = as_tensor(
+            [rewards + (0.0,) * (width - len(rewards)) for rewards in option_rewards if rewards]
+        )
+        for_numbers = weights[exact] @ expected_loss(numbers, table.view_as(numbers), reward.entropy)
         counts = {
-            "choices": len(sampled),
-            "actions": len(acted),
+            "choices": len(choices),
+            "reinforced": len(for_actions),
+            "penalised": penalised.sum().item(),
             "numbers": len(numbers),
-            "logprob_gap": (scores.logprobs - sampled).abs().sum().item(),
+            "logprob_gap": (logprobs - sampled).abs().sum().item(),
             "number_entropy": -(numbers.exp() * numbers).sum().item(),
             "clipped": clipped.sum().item(),
             "kl": kl.item(),
         }
-        return for_actions.sum() + reward.weight * (weights @ for_numbers) + train.kl * kl, counts
+        return for_actions.sum() + reward.weight * for_numbers + train.kl * kl, counts
+
+    def _micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        batches = self.network.batches([read_tokens(sample.turn) for sample in samples])
+        return [[samples[index] for index in batch] for batch in batches]
+
+    def _evened_out(self, samples: Sequence[Sample]) -> list[Sample]:
+        """A rank that played long episodes passes some on, so that the others don't wait for its update."""
+
+        def portable(batch: list[Sample]) -> list[Sample]:
+            return [replace(sample, turn=replace(sample.turn, kv=None)) for sample in batch]
+
+        batches = self._micro_batches(samples)
+        costs = [
+            self.network.cost(grow_tree([read_tokens(each.turn) for each in batch])) for batch in batches
+        ]
+        return [sample for batch in self.ranks.even_out(batches, costs, portable) for sample in batch]
 
     def _step(self, learning_rate: float, iteration: int) -> float:
         norm = self.optimizer.step(learning_rate, self.settings.train.max_grad_norm)
@@ -145,7 +151,7 @@ class Learner:
                 f"The gradient of iteration {iteration + 1} is not finite, so it was not applied and the "
                 "checkpoints are sound. Start a run with a lower train.learning_rate, or model.dtype=float32."
             )
-        self.policy.network.cache.invalidate()
+        self.network.cache.invalidate()
         return norm
 
     @contextmanager

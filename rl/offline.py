@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
+from ..common.digests import file_digest
 from ..common.errors import InputError
 from ..common.ranks import Ranks
 from ..config.settings import Settings
@@ -16,17 +17,16 @@ from ..envs.splits import split_of
 from ..episodes.read import read_whole_episodes
 from ..episodes.records import Episode, Provenance
 from ..episodes.reply import parse_reply
-from ..episodes.turns import Attempt
+from ..episodes.turns import Attempt, Group
 from ..policy.exchange import Request
 from ..policy.policy import Policy
-from ..rewards.designs import Design, Peers, find_design
+from ..rewards.designs import Peers
 from ..rollouts.env_pool import EnvPool, Split
 from ..rollouts.play import EpisodeRunner, play
 from ..rollouts.replay import ReplayRunner
 from ..rollouts.seeds import Purpose, Seed, shuffled_tasks
-from .advantages import Sample, centred, make_row, step_reward
-from .learner import Learner
-from .online import Episodes, Experience, OnlineSource
+from .advantages import AdvantageEstimator, Sample, centred, make_sample, step_reward
+from .online import OnlineSource, Tasks
 
 _TAGS = re.compile(r"<conf>.{0,12}</conf>|</?(?:think|action|conf)>")
 _FOR_THE_ACTION = 0.5  # the paper's reward for writing the recorded one
@@ -70,6 +70,7 @@ class OfflineSource(OnlineSource):
             raise InputError(f"{self._path} has an episode of {longest} steps. Raise env.max_steps to that.")
         super().__init__(settings, ranks, envs)
         self._training = [episode for task_id in self.train.task_ids for episode in self._by_task[task_id]]
+        self._shadowed: list[ShadowRunner] = []  # The runners of the latest iteration.
         self._rate = fmean(episode.success for episode in self._training)
         if self._rate in (0, 1):
             raise InputError(f"{self._path}: its training episodes all end alike. Add some that don't.")
@@ -83,37 +84,50 @@ class OfflineSource(OnlineSource):
             )
         return Split(name, task_ids, self.settings.offline.instructions, "recorded", self._max_steps)
 
+    def data_digest(self) -> str:
+        return file_digest(self._path)
+
     def prepare(self) -> None:
         pass
 
-    def experience(self, learner: Learner, iteration: int) -> Experience:
-        design = find_design(self.settings.reward.design)
-        policy, drawn = learner.policy, self.ranks.share(self._batch(iteration))
+    def collect_groups(self, policy: Policy, iteration: int) -> list[Group]:
+        """Recorded episodes are not attempts to compare, so each is a group of its own."""
 
-        def shadow() -> tuple[list[ShadowRunner], list[Attempt]]:
-            games = [ShadowRunner(self.train, *each) for each in drawn]
-            return games, list(self._shadow(policy, self.train, games))
+        def shadow() -> list[Group]:
+            self._shadowed = [
+                ShadowRunner(self.train, *each) for each in self.ranks.shard(self._batch(iteration))
+            ]
+            return [Group((attempt,)) for attempt in self._shadow(policy, self.train, self._shadowed)]
 
-        games, attempts = self.apart(policy, shadow)
-        peers = learner.judge.peers([[attempt.episode] for attempt in attempts])
-        if design.exact:
-            rows = [
-                replace(make_row(turn, {}, won, design, peers, self.settings), weight=self._weight(won))
-                for won, turns in ((attempt.episode.success, attempt.turns) for attempt in attempts)
+        return self.play_then_sync(policy, shadow)
+
+    def compute_advantages(
+        self, estimator: AdvantageEstimator, policy: Policy, groups: Sequence[Group]
+    ) -> list[Sample]:
+        peers = estimator.peers(groups)
+        if self.settings.design.exact:
+            weights = self.outcome_weights()
+            samples = [
+                replace(make_sample(turn, {}, won, peers, self.settings), weight=weights[won])
+                for won, turns in ((a.episode.success, a.turns) for group in groups for a in group.attempts)
                 for turn in turns
             ]
         else:
-            rows = [row for game in games for row in self._resampled(policy, game, design, peers)]
-        groups = self.ranks.gather([[attempt.episode] for attempt in attempts])
-        return Experience([list(group) for group in groups], [row for row in rows if row.turn.choices])
+            samples = [each for runner in self._shadowed for each in self._resampled(policy, runner, peers)]
+        return [sample for sample in samples if sample.turn.choices]
 
-    def evaluate(self, policy: Policy, tasks: list[tuple[str, Seed]]) -> Iterator[Episodes]:
-        games = [
-            ShadowRunner(self.test, each, seed) for task_id, seed in tasks for each in self._by_task[task_id]
+    def outcome_weights(self, held_out: Sequence[Episode] = ()) -> tuple[float, float]:
+        if held_out:
+            return self._weights(fmean(episode.success for episode in held_out))
+        return self._weights(0.5 if self.settings.offline.balance else self._rate)
+
+    def play_tasks(self, policy: Policy, split: Split, tasks: Tasks, attempts: int) -> Iterator[Group]:
+        """Every recorded episode of each task, however many `attempts` are asked for."""
+        runners = [
+            ShadowRunner(split, each, seed) for task_id, seed in tasks for each in self._by_task[task_id]
         ]
-        episodes = (attempt.episode for attempt in self._shadow(policy, self.test, games))
-        for _, group in groupby(episodes, key=lambda episode: episode.task_id):
-            yield list(group)
+        for _, group in groupby(self._shadow(policy, split, runners), key=lambda each: each.episode.task_id):
+            yield Group(tuple(replace(attempt, turns=()) for attempt in group))
 
     def _batch(self, iteration: int) -> list[tuple[Episode, Seed]]:
         """Each episode comes once an epoch. Balanced, wins and losses alternate, with epochs of their own."""
@@ -128,34 +142,33 @@ class OfflineSource(OnlineSource):
         episodes = [episode for each in drawn for episode in each]
         return [(episode, (seed, Purpose.TRAIN, iteration, slot)) for slot, episode in enumerate(episodes)]
 
-    def _weight(self, success: bool) -> float:
-        """What makes an outcome count as often as it truly happens, however often it is drawn."""
-        offline = self.settings.offline
-        true, drawn = offline.base_rate or self._rate, 0.5 if offline.balance else self._rate
-        return true / drawn if success else (1 - true) / (1 - drawn)
+    def _weights(self, drawn: float) -> tuple[float, float]:
+        """What makes failures and successes count as often as they truly happen, if `drawn` of those used are won."""
+        true = self.settings.offline.base_rate or self._rate
+        return ((1 - true) / (1 - drawn), true / drawn) if 0 < drawn < 1 else (1.0, 1.0)
 
-    def _shadow(self, policy: Policy, split: Split, games: Sequence[ShadowRunner]) -> Iterator[Attempt]:
-        results = play(policy, self.envs, split, games, together=len(self.envs.runners))
+    def _shadow(self, policy: Policy, split: Split, runners: Sequence[ShadowRunner]) -> Iterator[Attempt]:
+        results = play(policy, self.envs, split, runners, together=len(self.envs.runners))
         return (result for result in results if isinstance(result, Attempt))  # with no environment, all are
 
-    def _resampled(
-        self, policy: Policy, game: ShadowRunner, design: Design, peers: Peers
-    ) -> Iterator[Sample]:
+    def _resampled(self, policy: Policy, runner: ShadowRunner, peers: Peers) -> Iterator[Sample]:
         """The paper's recipe: fresh replies at each recorded step, which also earn by matching its action."""
-        settings, won, count = self.settings, game.recorded.success, self.settings.offline.replies
+        settings, won, count = self.settings, runner.recorded.success, self.settings.offline.replies
         requests = [
             replace(request, action=None, rng=rng, draw_number=settings.draws_numbers)
-            for request in game.requests
-            for rng in game.rng.spawn(count)
+            for request in runner.requests
+            for rng in runner.rng.spawn(count)
         ]
         answers = dict(policy.answer(requests))
         roles = ("reasoning", "action", "tag", *(["number"] if settings.draws_numbers else []))
-        for index, recorded in enumerate(game.requests):
+        for index, recorded in enumerate(runner.requests):
             replies = [answers[index * count + sample] for sample in range(count)]
             rewards = [
                 _FOR_THE_ACTION * (reply.step.action == recorded.action)
-                + step_reward(reply.step, won, design, peers, settings)
+                + step_reward(reply.step, won, peers, settings)
                 for reply in replies
             ]
-            for reply, advantage in zip(replies, centred(rewards), strict=True):
-                yield make_row(reply.turn, dict.fromkeys(roles, advantage), won, design, peers, settings)
+            for reply, advantage in zip(
+                replies, centred(rewards, settings.train.advantage == "rloo"), strict=True
+            ):
+                yield make_sample(reply.turn, dict.fromkeys(roles, advantage), won, peers, settings)

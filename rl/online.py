@@ -1,71 +1,113 @@
-"""Where a run's experience comes from. By default it is played in an environment."""
+"""Where a run's episodes come from. By default they are played in an environment."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from math import ceil
 
+from ..common.digests import short_digest
 from ..common.errors import InputError
+from ..common.progress import progress
 from ..common.ranks import Ranks
 from ..config.settings import Settings
 from ..episodes.records import Episode, LostEpisode
+from ..episodes.turns import Group
 from ..policy.policy import Policy
 from ..rollouts.env_pool import EnvPool, Split
 from ..rollouts.play import play_groups
-from ..rollouts.seeds import Seed, shuffled_tasks, training_tasks, warmup_tasks
+from ..rollouts.seeds import (
+    Purpose,
+    Seed,
+    hold_out,
+    judged_tasks,
+    shuffled_tasks,
+    training_tasks,
+    warmup_tasks,
+)
 from ..rollouts.setup import prepare_tasks
-from .advantages import Sample
-from .learner import Learner
+from .advantages import AdvantageEstimator, Sample
 from .oom import Result, economise_rollout, within_memory
 
-Episodes = list[Episode | LostEpisode]
+Tasks = Sequence[tuple[str, Seed]]
 
-
-@dataclass(frozen=True)
-class Experience:
-    groups: list[Episodes]  # every process's
-    rows: list[Sample]  # this process's
+_FEWEST_HELD_OUT = 48  # Episodes. Fewer say too little about the number's level.
 
 
 class OnlineSource:
     def __init__(self, settings: Settings, ranks: Ranks, envs: EnvPool) -> None:
         self.settings, self.ranks, self.envs = settings, ranks, envs
         self.train, self.test = self.split("train"), self.split(settings.test.split)
-        judged = self.test.task_ids[: settings.test.tasks]
-        if shared := [task_id for task_id in judged if task_id in self.train.task_ids]:
-            raise InputError(
-                f"Tasks such as {shared[0]!r} are in both train and {self.test.name}. Part them."
-            )
+        self.check_unseen(self.test, settings.test.tasks)
+        self._digest = short_digest(self.train.version, self.test.version, str(len(self.train.task_ids)))
+        trained, self._held_out = hold_out(self.train.task_ids, settings.confidence.held_out_tasks)
+        self.train = replace(self.train, task_ids=trained)
 
     def split(self, name: str) -> Split:
         return self.envs.split(name)
 
+    def check_unseen(self, split: Split, count: int) -> None:
+        if shared := [task_id for task_id in split.task_ids[:count] if task_id in self.train.task_ids]:
+            raise InputError(f"Tasks such as {shared[0]!r} are in both train and {split.name}. Part them.")
+
+    def data_digest(self) -> str:
+        """Changes with the tasks' content, so that a run isn't resumed on other data."""
+        return self._digest
+
     def prepare(self) -> None:
+        """Do the slow one-off work of the tasks that the run will play."""
         settings, task_ids = self.settings, self.train.task_ids
         shown = warmup_tasks(task_ids, settings.seed, settings.warmup.steps * settings.warmup.episodes)
         played = shuffled_tasks(task_ids, settings.seed, 0, settings.train.iterations * settings.train.tasks)
-        prepare_tasks(self.envs, self.train, shown + played, self.ranks)
+        held_out = [task_id for task_id, _ in self.held_out()[0]]
+        prepare_tasks(self.envs, self.train, shown + played + held_out, self.ranks)
         prepare_tasks(self.envs, self.test, self.test.task_ids[: settings.test.tasks], self.ranks)
 
-    def experience(self, learner: Learner, iteration: int) -> Experience:
-        settings, policy = self.settings, learner.policy
-        tasks = self.ranks.share(
-            training_tasks(self.train.task_ids, settings.seed, iteration, settings.train.tasks)
+    def collect_groups(self, policy: Policy, iteration: int) -> list[Group]:
+        """Play this rank's share of an iteration's tasks. Each group holds the attempts at one task."""
+        settings = self.settings
+        tasks = training_tasks(self.train.task_ids, settings.seed, iteration, settings.train.tasks)
+        mine, attempts = self.ranks.shard(tasks), settings.train.attempts
+        return self.play_then_sync(
+            policy,
+            lambda: list(play_groups(policy, self.envs, self.train, mine, attempts, settings.draws_numbers)),
         )
-        played = policy, self.envs, self.train, tasks, settings.train.attempts, settings.draws_numbers
-        groups = self.apart(policy, lambda: list(play_groups(*played)))
-        everyone = self.ranks.gather([group.episodes for group in groups])
-        if not any(isinstance(episode, Episode) for group in everyone for episode in group):
-            raise InputError(
-                f"Every episode of iteration {iteration + 1} was lost. The first: {everyone[0][0]}"
-            )
-        return Experience(everyone, learner.judge.rows(groups))
 
-    def apart(self, policy: Policy, play: Callable[[], Result]) -> Result:
-        """Play within the card's memory, then meet the other processes."""
+    def compute_advantages(
+        self, estimator: AdvantageEstimator, policy: Policy, groups: Sequence[Group]
+    ) -> list[Sample]:
+        return estimator.compute_advantages(groups)
+
+    def outcome_weights(self, held_out: Sequence[Episode] = ()) -> tuple[float, float]:
+        """The weights of a failure and of a success: in training batches, or among these held-out episodes."""
+        return 1.0, 1.0
+
+    def held_out(self) -> tuple[Tasks, int]:
+        """The held-out tasks that the final policy plays, and how often: a quarter as many episodes as trained it."""
+        settings, train = self.settings, self.settings.train
+        if not (settings.uses_confidence_adapter and train.iterations and self._held_out):
+            return [], 0
+        episodes = max(train.iterations * train.tasks * train.attempts // 4, _FEWEST_HELD_OUT)
+        tasks = judged_tasks(self._held_out, settings.seed, episodes, Purpose.HELD_OUT)
+        return tasks, min(ceil(episodes / len(tasks)), train.attempts)
+
+    def evaluate(
+        self, policy: Policy, split: Split, tasks: Tasks, attempts: int, label: str = ""
+    ) -> list[Episode | LostEpisode]:
+        """Every rank's episodes at these tasks, with no training. `label` names the progress bar, if one is wanted."""
+        mine = self.ranks.shard(tasks)
+
+        def play() -> list[list[Episode | LostEpisode]]:
+            groups = self.play_tasks(policy, split, mine, attempts)
+            return [group.episodes for group in (progress(groups, label, len(mine)) if label else groups)]
+
+        return [
+            episode for group in self.ranks.unshard(self.play_then_sync(policy, play)) for episode in group
+        ]
+
+    def play_tasks(self, policy: Policy, split: Split, tasks: Tasks, attempts: int) -> Iterator[Group]:
+        return play_groups(policy, self.envs, split, tasks, attempts)
+
+    def play_then_sync(self, policy: Policy, play: Callable[[], Result]) -> Result:
+        """Play within the GPU's memory, then wait for the other ranks."""
         economise = partial(economise_rollout, policy.network, self.envs)
-        return self.ranks.apart(partial(within_memory, play, economise))
-
-    def evaluate(self, policy: Policy, tasks: list[tuple[str, Seed]]) -> Iterator[Episodes]:
-        """The episodes at each of these test tasks."""
-        for group in play_groups(policy, self.envs, self.test, tasks, self.settings.test.attempts):
-            yield group.episodes
+        return self.ranks.run_then_sync(partial(within_memory, play, economise))

@@ -1,12 +1,14 @@
 """AdamW and a running mean of the weights, with each weight's state kept by one process alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
 from math import isfinite, sqrt
 
 import torch
 from torch import Tensor
 
-from ..common.ranks import Ranks, deal
+from ..common.ranks import Ranks, partition
 
 # Among a weight's state: its float32 value, of which the model's own may be a rounding, and its running mean.
 _PRECISE, _MEAN = "weight", "mean"
@@ -18,16 +20,19 @@ class ShardedAdam:
     torch's ZeroRedundancyOptimizer steps bfloat16 weights as they are, which rounds small updates away.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], ranks: Ranks) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], ranks: Ranks, paces: Mapping[str, float] = {}) -> None:
+        """`paces` multiplies the learning rate of the weights that it names."""
         self._weights, self._ranks = weights, ranks
-        self._owners = deal([weight.numel() for weight in weights.values()], ranks.count)
+        self._owners = partition([weight.numel() for weight in weights.values()], ranks.count)
         self.owned = {
             name: weight.detach().float()  # the weight's own memory, if that is float32
             for (name, weight), owner in zip(weights.items(), self._owners, strict=True)
             if owner == ranks.index
         }
         self._means = {name: precise.clone() for name, precise in self.owned.items()}
-        self._adam = torch.optim.AdamW([{"params": list(self.owned.values())}], weight_decay=0.0, fused=True)
+        runs = groupby(self.owned.items(), key=lambda item: paces.get(item[0], 1.0))
+        groups = [{"params": [weight for _, weight in run], "pace": pace} for pace, run in runs]
+        self._adam = torch.optim.AdamW(groups or [{"params": [], "pace": 1.0}], weight_decay=0.0, fused=True)
         for weight in weights.values():
             weight.grad_dtype = torch.float32  # type: ignore
 
@@ -44,24 +49,37 @@ class ShardedAdam:
         for name, precise in self.owned.items():
             precise.grad = self._weights[name].grad
         own = torch.nn.utils.get_total_norm([precise.grad for precise in self.owned.values()])  # type: ignore
-        norm = sqrt(sum(part * part for part in self._ranks.each(own.item())))
+        norm = sqrt(sum(part * part for part in self._ranks.all_gather(own.item())))
         if isfinite(norm):
             torch.nn.utils.clip_grads_with_norm_(self.owned.values(), max_norm, torch.tensor(norm))
-            self._adam.param_groups[0]["lr"] = learning_rate
+            for group in self._adam.param_groups:
+                group["lr"] = learning_rate * group["pace"]
             self._adam.step()
             self._publish(self.owned)
         for weight in (*weights, *self.owned.values()):
             weight.grad = None
         return norm
 
-    def average(self, share: float) -> None:
-        """Move each weight's running mean this share of the way to the weight."""
+    def update_ema(self, step: int, horizon: int) -> None:
+        """Move each weight's EMA over about `horizon` steps towards the weight, after step number `step`."""
+        # Early on the mean is of fewer steps, so that it doesn't keep the first weights.
+        share = max(4 / (step + 4), 1 / horizon)
         for name, precise in self.owned.items():
             self._means[name].lerp_(precise, share)
 
-    def settle(self) -> None:
-        """Give the model the running means, once training is over."""
+    def load_ema(self) -> None:
+        """Give the model the averaged weights, once training is over."""
         self._publish(self._means)
+
+    @contextmanager
+    def ema_loaded(self) -> Iterator[None]:
+        """Give the model the averaged weights for a while."""
+        latest = {name: precise.clone() for name, precise in self.owned.items()}
+        self.load_ema()
+        try:
+            yield
+        finally:
+            self._publish(latest)
 
     def state(self) -> dict[str, Tensor]:
         """This process's part, as `weight's name/what`. Any number of processes can take the parts up."""

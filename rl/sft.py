@@ -1,8 +1,10 @@
-"""The supervised warm start: imitate the oracle's actions, with numbers that know nothing."""
+"""The supervised warm start: imitate the oracle's actions, and learn nothing about outcomes."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
+from math import ceil
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -20,6 +22,7 @@ from ..common.progress import progress
 from ..common.ranks import Ranks
 from ..config.settings import ComputeSettings, Settings
 from ..envs.base import StepResult
+from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.decoding.chat import Context
 from ..policy.engine.network import PlainNetwork, logits_at
 from ..policy.policy import Policy
@@ -41,8 +44,8 @@ def demonstrations(
     policy: Policy, envs: EnvPool, split: Split, settings: Settings, ranks: Ranks
 ) -> list[Example]:
     tasks = warmup_tasks(split.task_ids, settings.seed, settings.warmup.steps * settings.warmup.episodes)
-    calls = ranks.share([(split.name, task_id, place) for place, task_id in enumerate(tasks)])
-    episodes = ranks.gather(list(progress(envs.each("demonstrate", calls), "oracle", len(calls))))
+    calls = ranks.shard([(split.name, task_id, place) for place, task_id in enumerate(tasks)])
+    episodes = ranks.unshard(list(progress(envs.each("demonstrate", calls), "oracle", len(calls))))
     if not any(episodes):
         raise InputError(
             "The environment has no oracle() that gives an action. Add one, or set warmup.steps=0."
@@ -64,7 +67,10 @@ def to_examples(
         if not examples or asked.tokens[: len(context.tokens)] != context.tokens:
             examples.append({"input_ids": [], "labels": []})
         reasoning, reply = policy.grammar.script(action, scene.admissible)
-        reply += policy.grammar.ending(percent=int(rng.integers(100)))
+        if isinstance(policy, ConfidencePolicy) and not policy.writes_number:
+            reply = (*policy.as_history(reply), *policy.chat.ending)
+        else:  # A random number teaches the format alone.
+            reply += policy.grammar.ending(percent=int(rng.integers(100)))
         context = policy.chat.answer(asked, reasoning + reply)
         labels = examples[-1]["labels"]
         labels += [_IGNORED] * (len(context.tokens) - len(reply) - len(labels)) + list(reply)
@@ -76,11 +82,11 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
     """Train the policy's adapter. TRL patches the model as it goes, so save the adapter and load it afresh."""
     hub.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report its use over the network
     warmup = settings.warmup
-    # An update is the same episodes however many processes share it, and however they are batched.
-    share = warmup.episodes // ranks.count
-    batch = min(ranks.each(_fit_to_card(policy, examples, share, settings.compute)))
+    # An update is the same sequences however many processes share it, and however they are batched.
+    updates = _into_updates(examples, warmup.steps, warmup.episodes)
+    share = len(updates[0]) // ranks.count
+    batch = min(ranks.all_gather(_fit_to_gpu(policy, examples, share, settings.compute)))
     checkpointing: dict[str, Any] = {CHECKPOINTING: False}  # TRL's does nothing outside training mode
-    ordered = [examples[place % len(examples)] for place in range(warmup.steps * warmup.episodes)]
     with TemporaryDirectory() as scratch, progress(None, "warm start", warmup.steps) as bar:
         config = SFTConfig(
             scratch,
@@ -108,7 +114,7 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
         trainer = _Trainer(
             policy.model,
             config,
-            train_dataset=Dataset.from_list(ordered),
+            train_dataset=Dataset.from_list(list(chain(*updates))),
             processing_class=policy.chat.tokenizer,
             callbacks=[_Advance(bar)],
         )
@@ -116,7 +122,18 @@ def warm_start(policy: Policy, examples: list[Example], settings: Settings, rank
         trainer.train()
 
 
-def _fit_to_card(policy: Policy, examples: list[Example], share: int, compute: ComputeSettings) -> int:
+def _into_updates(examples: list[Example], steps: int, episodes: int) -> list[list[Example]]:
+    """Every sequence, spread evenly over the updates. An episode whose context was rewritten is several.
+
+    Updates are filled up with blank sequences to a multiple of `episodes`, which any number of ranks divides.
+    """
+    places = np.array_split(np.arange(max(len(examples), steps * episodes)) % len(examples), steps)
+    size = episodes * ceil(len(places[0]) / episodes)
+    blank = {"input_ids": examples[0]["input_ids"][:2], "labels": [_IGNORED] * 2}
+    return [[examples[place] for place in update] + [blank] * (size - len(update)) for update in places]
+
+
+def _fit_to_gpu(policy: Policy, examples: list[Example], share: int, compute: ComputeSettings) -> int:
     """The batch size, a divisor of `share`. It is tried beforehand, since processes in step can't retry alone."""
     network = PlainNetwork(policy.model, compute.batch_tokens)
     network.cache.stays_for_updates = False  # there is none to free

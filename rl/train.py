@@ -1,18 +1,14 @@
-"""A training run from start to end: warm start, test, play and update, test again.
-
-This is GRPO with these departures. Advantages are not divided by a deviation, nor losses by a length.
-An episode is one sequence, whose tokens earn by their role (credit.py). The confidence is not sampled
-and reinforced: the score of every number is known, and all are learnt at once (losses.py).
+"""A training run from start to end: warm start, test, reinforcement learning, the number's final fit, test.
 
 Each stage leaves its result in the run's folder, whole or not at all, and a resumed run skips those it finds.
+trainer.py has one iteration of the learning.
 """
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from pathlib import Path
-from time import perf_counter
 
 import torch
 
@@ -26,21 +22,28 @@ from ..config.loading import Overrides, load_settings
 from ..config.run_folder import RunFolder
 from ..config.settings import Settings
 from ..episodes.jsonl import write_episodes
-from ..episodes.records import Episode
-from ..policy.loading import is_whole, load_tokenizer
+from ..policy.confidence.policy import ConfidencePolicy
+from ..policy.loading import is_whole, load_tokenizer, weights_digest
 from ..policy.policy import Policy
-from ..rewards.designs import find_design
 from ..rollouts.env_pool import EnvPool
+from ..rollouts.loading import policy_weights
 from ..rollouts.seeds import judged_tasks
 from ..rollouts.setup import load_policy
 from .checkpoints import restore_checkpoint, save_checkpoint
-from .learner import Learner
-from .metrics import Metrics, MetricsLog, check_trackers, describe
+from .final_fit import fit_confidence
+from .losses import find_policy_loss
+from .metrics import MetricsLog, check_trackers, for_the_bar, why_nothing_is_learnt
 from .offline import OfflineSource
-from .online import Episodes, OnlineSource
+from .online import OnlineSource
 from .oom import ADVICE
+from .trainer import Trainer
+from .validation import Validation
 
-_ON_THE_BAR = ("success", "brier", "lost_episodes")
+log = logging.getLogger(__name__)
+
+_TIES_NOTED_AT = (
+    5  # If every group has tied by this iteration, the user hears of it then and not only at the end.
+)
 
 
 def train(
@@ -50,133 +53,178 @@ def train(
     *,
     resume: bool = False,
 ) -> RunFolder:
-    """Train by a preset, a TOML file or settings, with overrides such as `{"control": "format-only"}`."""
-    settings, run, ranks = load_settings(source, overrides), RunFolder(out), Ranks()
-    run.check(settings, resume)
-    check_settings(settings, ranks.count)
-    with _memory_explained(), EnvPool(settings.env, settings.compute) as envs, ExitStack() as held:
-        course = (OfflineSource if settings.offline.data else OnlineSource)(settings, ranks, envs)
-        ranks.wait()
-        if ranks.is_main:
-            held.enter_context(run.claimed(settings, resume, course.test.version))
-        ranks.wait()
-        if not all(ranks.each(run.settings_file.exists())):
-            raise InputError(
-                f"Not every machine sees {run.path}. Put --out on a file system that they share."
-            )
+    """Train an agent, and test it on unseen tasks before and after.
 
-        course.prepare()
-        # Looked at once and by all alike, before any of them is made.
-        done = ranks.each(
-            {path for path in (run.warm_start, run.before, run.adapter, run.after) if path.exists()}
-        )[0]
+    Args:
+        source: A preset's name, a TOML file, a run's `settings.json`, or `Settings`.
+        out: The folder for the run. It must be new or empty, unless the run in it is resumed.
+        overrides: Settings to change, by dotted name, such as `{"control": "format-only"}`.
+        resume: Continue the run in `out` from its latest checkpoint, or start it if there is none.
+
+    Returns:
+        The run's folder, whose `adapter` is the trained agent and whose `after` holds its test episodes.
+    """
+    settings, run = load_settings(source, overrides), RunFolder(out)
+    with open_training(settings, run, resume) as rollouts:
+        ranks = rollouts.ranks
+        rollouts.prepare()
+        # Every rank has to skip the same stages, so the main one looks, before any of them is made.
+        stages = (run.warm_start, run.before, run.adapter, run.after)
+        done = ranks.all_gather({path for path in stages if path.exists()})[0]
         if settings.warmup.steps and run.warm_start not in done:
-            _warm_start(course, run.warm_start)
-        policy = load_policy(settings, course.train, ranks, run.warm_start if settings.warmup.steps else None)
-        if settings.test.before and run.before not in done:
-            _test(course, policy, run.before, "test before")
-        _reinforce(course, Learner(policy, settings, ranks), run)
+            _warm_start(rollouts, run.warm_start)
         if run.adapter not in done:
-            _save(course, policy, run.adapter)
-        if run.after not in done:
-            _test(course, policy, run.after, "test after")
+            start = run.warm_start if settings.warmup.steps else None
+            policy = load_policy(settings, rollouts.train, ranks, start, to_train=True)
+            base = policy.base
+            log.info(
+                f"Training on {ranks.count} x {base.device.type} in {base.dtype}. {policy.network.description}"
+            )
+            if settings.test.before and run.before not in done:
+                _test(rollouts, policy, run.before, "test before")
+            iterations = _reinforce(Trainer(rollouts, policy), run)
+            if isinstance(policy, ConfidencePolicy) and iterations:
+                fit_confidence(rollouts, policy, run, iterations)
+            save(rollouts, policy, run.adapter)
+            _test(rollouts, policy, run.after, "test after")
+        elif run.after not in done:
+            _test(
+                rollouts, load_policy(settings, rollouts.train, ranks, run.adapter), run.after, "test after"
+            )
     return run
 
 
-def iterate(course: OnlineSource, learner: Learner, iteration: int) -> tuple[Episodes, Metrics]:
-    """Play one batch of groups and learn from it."""
-    began, waited = perf_counter(), course.ranks.waited
-    experience = course.experience(learner, iteration)
-    episodes, played = list(chain.from_iterable(experience.groups)), perf_counter()
-    learnt = learner.learn(experience.rows, sum(isinstance(each, Episode) for each in episodes), iteration)
-    timing = {"seconds": perf_counter() - began, "rollout_seconds": played - began}
-    timing["waiting_seconds"] = course.ranks.waited - waited
-    return episodes, describe(experience.groups) | learnt | timing
+@contextmanager
+def open_training(settings: Settings, run: RunFolder, resume: bool) -> Iterator[OnlineSource]:
+    """Check the settings, start the environments and claim the run's folder."""
+    ranks = Ranks()
+    if not (resume and run.settings_file.exists()):
+        run.check(settings, resume)  # Before anything slow. A resumed run is checked once its data is read.
+    check_settings(settings, ranks.count)
+    with EnvPool(settings.env, settings.compute) as envs, ExitStack() as held:
+        rollouts = (OfflineSource if settings.offline.data else OnlineSource)(settings, ranks, envs)
+        model = policy_weights(settings.model)
+        digests = {"offline.data" if settings.offline.data else "env.data": rollouts.data_digest()}
+        digests |= {
+            f"model.{key}": weights_digest(name)
+            for key in ("name", "adapter")
+            if (name := getattr(model, key))
+        }
+        run.check(settings, resume, digests)
+        ranks.barrier()
+        if ranks.is_main:
+            held.enter_context(run.claimed(settings, resume, rollouts.test.version, digests))
+        ranks.barrier()
+        if not all(ranks.all_gather(run.settings_file.exists())):
+            raise InputError(
+                f"Not every machine sees {run.path}. Put --out on a file system that they share."
+            )
+        try:
+            yield rollouts
+        except torch.OutOfMemoryError as error:
+            raise InputError(ADVICE) from error
 
 
 def check_settings(settings: Settings, processes: int) -> None:
-    """Refuse now what would otherwise fail after long work."""
-    train, warmup = settings.train, settings.warmup
-    if settings.sampling.temperature == 0 and train.iterations:
-        raise InputError(
-            "sampling.temperature is 0, so a task's attempts would be the same. Raise it to train."
-        )
-    if train.tasks < processes:
-        raise InputError(f"train.tasks is {train.tasks}, too few for {processes} processes. Raise it.")
-    if warmup.steps and warmup.episodes % processes:
-        raise InputError(
-            f"warmup.episodes is {warmup.episodes}. Make it a multiple of the {processes} processes."
-        )
-    if warmup.steps and settings.offline.data:
-        raise InputError(
-            "Offline there is no oracle. Set warmup.steps=0, and name a warm start as model.adapter."
-        )
-    if is_whole(settings.model.adapter):
-        raise InputError(f"model.adapter: {settings.model.adapter} is a whole model. Give it as model.name.")
-    find_design(settings.reward.design)
+    """Refuse now what would otherwise fail after long work, or be ignored."""
+    train, warmup, offline = settings.train, settings.warmup, settings.offline.data
+    compared_offline = ("grpo", "rloo") if not settings.design.exact else ("grpo",)
+    faults = {
+        "sampling.temperature is 0, so a task's attempts would be the same. Raise it to train.": (
+            settings.sampling.temperature == 0 and train.iterations and settings.trains_policy
+        ),
+        f"train.tasks is {train.tasks}, too few for {processes} processes. Raise it.": train.tasks
+        < processes,
+        f"warmup.episodes is {warmup.episodes}. Make it a multiple of the {processes} processes.": (
+            warmup.steps and warmup.episodes % processes
+        ),
+        "Offline there is no oracle. Set warmup.steps=0, and name a warm start as model.adapter.": (
+            warmup.steps and offline
+        ),
+        f"train.advantage={train.advantage} has no meaning offline under this reward design. Leave it unset.": (
+            offline and train.advantage not in compared_offline
+        ),
+        "model.tuning=frozen trains only the confidence adapter. Use an exact design that has one, such as log.": (
+            settings.model.tuning == "frozen" and not settings.uses_confidence_adapter
+        ),
+    }
+    for message, applies in faults.items():
+        if applies:
+            raise InputError(message)
+    model = policy_weights(settings.model)
+    if is_whole(model.adapter):
+        raise InputError(f"model.adapter: {model.adapter} is a whole model. Give it as model.name.")
+    find_policy_loss(train.loss)
     check_trackers(settings)
-    load_tokenizer(settings.model)
+    load_tokenizer(model)
 
 
-def _warm_start(course: OnlineSource, folder: Path) -> None:
-    from .sft import demonstrations, warm_start  # TRL takes seconds to import
-
-    settings, ranks = course.settings, course.ranks
-    with_adapter = settings.model.model_copy(update={"tuning": "lora"})
-    policy = load_policy(settings.model_copy(update={"model": with_adapter}), course.train, ranks)
-    warm_start(policy, demonstrations(policy, course.envs, course.train, settings, ranks), settings, ranks)
-    _save(course, policy, folder)
-    del policy
-    gc.collect()  # before the model is loaded again
-
-
-def _reinforce(course: OnlineSource, learner: Learner, run: RunFolder) -> None:
-    settings, ranks, total = course.settings, course.ranks, course.settings.train.iterations
-    saved = restore_checkpoint(run.checkpoints, learner)
-    with ranks.stop.listening(), ExitStack() as held:
-        log = held.enter_context(MetricsLog(run, settings, saved)) if ranks.is_main else None
-        bar = held.enter_context(progress(range(saved + 1, total + 1), "train", total, saved))
-        for number in bar:
-            judged = dict(learner.judge.state)
-            try:
-                episodes, metrics = iterate(course, learner, number - 1)
-            except Stopped:
-                learner.judge.state = judged
-                if number - 1 > saved:
-                    save_checkpoint(run.checkpoints, number - 1, learner)
-                raise
-            if log:
-                write_episodes(run.training_episodes(number), episodes)
-                log.write(number, metrics)
-                bar.set_postfix({key: metrics[key] for key in _ON_THE_BAR if metrics[key]}, refresh=False)
-            if number % settings.log.checkpoint_every == 0 or number == total:
-                save_checkpoint(run.checkpoints, saved := number, learner)
-        ranks.apart(lambda: None)  # a signal may have come during the last update
-    learner.settle()
-
-
-def _test(course: OnlineSource, policy: Policy, path: Path, label: str) -> None:
-    settings, ranks = course.settings, course.ranks
-    tasks = list(ranks.share(judged_tasks(course.test.task_ids, settings.seed, settings.test.tasks)))
-    groups = ranks.gather(
-        course.apart(policy, lambda: list(progress(course.evaluate(policy, tasks), label, len(tasks))))
-    )
-    if ranks.is_main:
-        write_episodes(path, chain.from_iterable(groups))
-
-
-def _save(course: OnlineSource, policy: Policy, folder: Path) -> None:
-    if course.ranks.is_main:
+def save(rollouts: OnlineSource, policy: Policy, folder: Path) -> None:
+    if rollouts.ranks.is_main:
         with atomically(folder) as draft:
-            save_agent(draft, policy, course.settings.model.dtype)
-            if is_whole(str(draft)):
-                policy.chat.tokenizer.save_pretrained(draft)  # so that any server can load the folder
-    course.ranks.wait()
+            save_agent(draft, policy, rollouts.settings.model.dtype)
+    rollouts.ranks.barrier()
 
 
-@contextmanager
-def _memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise InputError(ADVICE) from error
+def _warm_start(rollouts: OnlineSource, folder: Path) -> None:
+    from .sft import demonstrations, warm_start  # TRL takes seconds to import.
+
+    settings, ranks = rollouts.settings, rollouts.ranks
+    policy = load_policy(
+        load_settings(settings, {"model.tuning": "lora"}), rollouts.train, ranks, to_train=True
+    )
+    warm_start(
+        policy, demonstrations(policy, rollouts.envs, rollouts.train, settings, ranks), settings, ranks
+    )
+    save(rollouts, policy, folder)
+    del policy
+    gc.collect()  # The model is about to be loaded again.
+
+
+def _reinforce(trainer: Trainer, run: RunFolder) -> int:
+    """Iterate from the latest checkpoint on, and return how many iterations the policy has had."""
+    settings, ranks, total = trainer.settings, trainer.ranks, trainer.settings.train.iterations
+    done = saved = restore_checkpoint(run.checkpoints, trainer)
+    validation = Validation(trainer, run)
+    with ranks.stop.listening(), MetricsLog(run, settings, done, ranks.is_main) as metrics:
+        bar = progress(None, "train", total, done)
+        while done < total and not ranks.all_gather(validation.is_out_of_patience(metrics.rows))[0]:
+            advantages_before = dict(trainer.advantages.state)
+            try:
+                episodes, figures = trainer.iterate(done)
+            except Stopped:
+                trainer.advantages.state = advantages_before
+                if done > saved:
+                    save_checkpoint(run.checkpoints, done, trainer)
+                raise
+            done += 1
+            if validation.is_due(done):
+                figures |= validation.run(done, metrics.rows)
+            if ranks.is_main:
+                write_episodes(run.training_episodes(done), episodes)
+                metrics.write(done, figures)
+                bar.set_postfix(for_the_bar(metrics.rows), refresh=False)
+                if done in (_TIES_NOTED_AT, total) and (why := why_nothing_is_learnt(metrics.rows, settings)):
+                    log.warning(why)
+            bar.update()
+            if done % settings.log.checkpoint_every == 0:
+                save_checkpoint(run.checkpoints, saved := done, trainer)
+        bar.close()
+        if done > saved:
+            save_checkpoint(run.checkpoints, done, trainer)
+        ranks.run_then_sync(lambda: None)  # A signal may have come during the last update.
+    if done < total:
+        log.info(
+            f"Stopped after iteration {done}, as validation no longer improved. {run.best} has the best agent."
+        )
+    if trainer.learner:
+        trainer.learner.load_ema()
+    return done
+
+
+def _test(rollouts: OnlineSource, policy: Policy, path: Path, label: str) -> None:
+    settings = rollouts.settings
+    tasks = judged_tasks(rollouts.test.task_ids, settings.seed, settings.test.tasks)
+    episodes = rollouts.evaluate(policy, rollouts.test, tasks, settings.test.attempts, label)
+    if rollouts.ranks.is_main:
+        write_episodes(path, episodes)

@@ -1,10 +1,15 @@
-"""Loading a trained agent's folder as a policy."""
+"""Loading a policy, with the confidence adapter if its number comes from one."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..config.agent_config import read_agent_config
+from ..config.agent_config import AGENT_CONFIG, CONFIDENCE, policy_folder, read_agent_config
+from ..config.settings import Settings
+from ..policy.confidence.adapter import ConfidenceAdapter
+from ..policy.confidence.policy import ConfidencePolicy
+from ..policy.decoding.prompt import Prompt
 from ..policy.loading import load_model, load_tokenizer
 from ..policy.policy import Policy
 from ..policy.settings import ModelSettings
@@ -19,11 +24,52 @@ def load_agent(folder: Path, device: str | None = None, model: str | None = None
         model: Where the base model is, if it has moved since training.
     """
     agent_config = read_agent_config(folder)
-    settings = ModelSettings.model_validate(
-        {"name": model or agent_config.model, "adapter": str(folder), "dtype": agent_config.dtype}
-    )
-    tokenizer = load_tokenizer(settings)
-    weights = load_model(settings, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-    policy = Policy(weights, tokenizer, agent_config.prompt, agent_config.sampling)
+    named = {"name": model or agent_config.model, "adapter": str(folder), "dtype": agent_config.dtype}
+    settings = Settings.model_validate({"model": named, "sampling": agent_config.sampling})
+    on = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    policy = build_policy(settings, load_tokenizer(policy_weights(settings.model)), agent_config.prompt, on)
     policy.base.name_or_path = agent_config.model  # Gates and estimators know the model by this name.
     return policy
+
+
+def policy_weights(model: ModelSettings) -> ModelSettings:
+    """The settings that load the policy's own weights, where `adapter` may name a whole agent's folder."""
+    if model.adapter:
+        model = model.model_copy(update={"adapter": str(policy_folder(Path(model.adapter)))})
+    if model.tuning == "frozen":
+        # If none is named, the smallest adapter that changes nothing lets it be saved as any other policy is.
+        model = model.model_copy(update={"tuning": "lora", "lora_layers": 1, "lora_rank": 1})
+    return model
+
+
+def build_policy(
+    settings: Settings, tokenizer: Any, prompt: Prompt, device: torch.device, to_train: bool = False
+) -> Policy:
+    """To play, a saved agent states its number as it did when saved. With `to_train`, the settings decide how."""
+    folder = Path(settings.model.adapter) if settings.model.adapter else None
+    writes_number = (
+        read_agent_config(folder).writes_number if folder and (folder / AGENT_CONFIG).is_file() else True
+    )
+    saved = folder / CONFIDENCE if folder and policy_folder(folder) != folder else None
+    has_adapter = settings.uses_confidence_adapter if to_train else bool(saved) or not writes_number
+    if (
+        to_train and settings.model.tuning != "frozen"
+    ):  # A frozen agent has to go on as it is, to act as it did.
+        writes_number = not has_adapter
+
+    model, compute = load_model(policy_weights(settings.model), device, settings.seed), settings.compute
+    parts = model, tokenizer, prompt, settings.sampling, compute.batch_tokens, compute.cuda_graphs
+    if not has_adapter:
+        return Policy(*parts)
+    policy = ConfidencePolicy(*parts, writes_number=writes_number)
+    if saved and not to_train:
+        policy.confidence = ConfidenceAdapter.load(saved, policy.base, policy.number)
+    else:
+        reset_confidence(policy, settings)
+    return policy
+
+
+def reset_confidence(policy: ConfidencePolicy, settings: Settings) -> None:
+    """Give the policy a new confidence adapter, under which it states what its own head would."""
+    shape = settings.confidence.layers, settings.confidence.rank
+    policy.confidence = ConfidenceAdapter.on_top_layers(policy.base, policy.number, *shape, settings.seed)

@@ -19,6 +19,9 @@ class Purpose(IntEnum):
     TRAIN = auto()
     TEST = auto()
     FORK = auto()
+    HELD_OUT = auto()
+    REPLAY = auto()
+    VALIDATION = auto()
 
 
 def shuffled_tasks(task_ids: Sequence[Task], seed: int, start: int, count: int) -> list[Task]:
@@ -42,6 +45,16 @@ def training_tasks(task_ids: Sequence[str], seed: int, iteration: int, count: in
     return [(task_id, (seed, Purpose.TRAIN, iteration, slot)) for slot, task_id in enumerate(tasks)]
 
 
-def judged_tasks(task_ids: Sequence[str], seed: int, count: int) -> list[tuple[str, Seed]]:
+def hold_out(task_ids: Sequence[str], most: int) -> tuple[Sequence[str], list[str]]:
+    """The tasks to train on, and up to a fifth that are held out. They are the same whatever the seed."""
+    if not (count := min(most, len(task_ids) // 5)):
+        return task_ids, []
+    order: list[int] = np.random.default_rng(Purpose.HELD_OUT).permutation(len(task_ids)).tolist()
+    return [task_ids[place] for place in sorted(order[count:])], [task_ids[place] for place in order[:count]]
+
+
+def judged_tasks(
+    task_ids: Sequence[str], seed: int, count: int, purpose: Purpose = Purpose.TEST
+) -> list[tuple[str, Seed]]:
     """The same tasks whatever the seed, so that runs can be compared task by task."""
-    return [(task_id, (seed, Purpose.TEST, 0, slot)) for slot, task_id in enumerate(task_ids[:count])]
+    return [(task_id, (seed, purpose, 0, slot)) for slot, task_id in enumerate(task_ids[:count])]

@@ -11,26 +11,28 @@ from ..episodes.reply import TAGS, Frame
 from ..policy.decoding.prompt import Prompt
 from ..policy.decoding.tools import native_frame
 from ..policy.exchange import Answerer
-from ..policy.loading import load_model, load_tokenizer
+from ..policy.loading import load_tokenizer
 from ..policy.policy import Policy
 from ..policy.settings import SamplingSettings
 from .env_pool import EnvPool, Split
+from .loading import build_policy, policy_weights
 
 
 def load_policy(
-    settings: Settings, split: Split, ranks: Ranks, adapter: Path | None = None, prompt: Prompt | None = None
+    settings: Settings,
+    split: Split,
+    ranks: Ranks,
+    adapter: Path | None = None,
+    prompt: Prompt | None = None,
+    to_train: bool = False,
 ) -> Policy:
-    model = settings.model.model_copy(update={"adapter": str(adapter)}) if adapter else settings.model
-    tokenizer = load_tokenizer(model)
+    if adapter:
+        model = settings.model.model_copy(update={"adapter": str(adapter)})
+        settings = settings.model_copy(update={"model": model})
+    tokenizer = load_tokenizer(policy_weights(settings.model))
     frame = native_frame(tokenizer) if split.offers_tools else TAGS
-    return Policy(
-        load_model(model, ranks.device, settings.seed),
-        tokenizer,
-        prompt or _prompt_for(split, settings.sampling, frame),
-        settings.sampling,
-        settings.compute.batch_tokens,
-        settings.compute.cuda_graphs,
-    )
+    prompt = prompt or _prompt_for(split, settings.sampling, frame)
+    return build_policy(settings, tokenizer, prompt, ranks.device, to_train)
 
 
 def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | None = None) -> Answerer:
@@ -51,6 +53,6 @@ def _prompt_for(split: Split, sampling: SamplingSettings, frame: Frame) -> Promp
 
 def prepare_tasks(envs: EnvPool, split: Split, task_ids: Sequence[str], ranks: Ranks) -> None:
     """Make games ahead of time, on every core, so that no episode waits for one."""
-    calls = ranks.share([(split.name, task_id) for task_id in dict.fromkeys(task_ids)])
+    calls = ranks.shard([(split.name, task_id) for task_id in dict.fromkeys(task_ids)])
     for _ in progress(envs.each("prepare", calls), f"{split.name} tasks", len(calls)):
         pass

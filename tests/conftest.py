@@ -41,6 +41,7 @@ def tiny_preset(tiny_model, tmp_path_factory):
 model = {{ name = "{tiny_model}", dtype = "float32", lora_rank = 4, lora_alpha = 8 }}
 env = {{ name = "tests.toy:Doors", max_steps = 6 }}
 train = {{ iterations = 4, tasks = 4, attempts = 4, learning_rate = 1e-3 }}
+confidence = {{ rank = 4, passes = 2, held_out_tasks = 3 }}
 test = {{ tasks = 4, attempts = 2 }}
 compute = {{ workers = false, batch_episodes = 16 }}
 log = {{ checkpoint_every = 1, trackers = [] }}

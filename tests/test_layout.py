@@ -16,7 +16,7 @@ MAY_IMPORT = {  # Besides `common`.
     "common": set(),
     "episodes": set(),
     "calls": set(),
-    "envs": {"calls"},
+    "envs": {"calls", "episodes"},
     "rewards": {"episodes"},
     "policy": {"episodes"},
     "evaluation": {"episodes"},

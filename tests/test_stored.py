@@ -44,11 +44,12 @@ def test_a_run_of_format_1_keeps_the_objective_that_it_was_trained_with(run):
 def test_settings_of_format_2_open():
     settings = read_settings(SAMPLES / "settings-v2.json")
     assert (settings.reward.design, settings.reward.entropy, settings.train.averaging) == ("brier", 0.15, 20)
+    assert not settings.uses_confidence_adapter and not settings.confidence.held_out_tasks
 
 
 @pytest.mark.parametrize("file", ["settings.json", "adapter/agent.json"])
 def test_a_newer_run_is_refused(run, file, tmp_path):
-    (run / file).write_text((run / file).read_text().replace('"format": 1', '"format": 3', 1))
+    (run / file).write_text((run / file).read_text().replace('"format": 1', '"format": 4', 1))
     with pytest.raises(InputError, match="Upgrade foresay"):
         foresay.rollout(run, tmp_path / "out.jsonl")
 

@@ -150,5 +150,5 @@ def plain_logprobs(model, turn, temperature=1.0):
     for choice in turn.choices:
         options = list(choice.options or range(logits.shape[1]))
         scaled = logits[choice.index, options] / (1.0 if choice.role == "number" else temperature)
-        found.append(scaled.log_softmax(0)[options.index(turn.reply[choice.index])])
+        found.append(scaled.log_softmax(0)[options.index(turn.token_of(choice))])
     return torch.stack(found)

@@ -77,7 +77,7 @@ def compare_arms(
     shared = reduce(
         lambda ids, run: ids.filter(ids.is_in(run.log.task_ids.implode())), every, every[0].log.task_ids
     )
-    # The same seeds are drawn for each arm, as they shared tasks and luck. Draw 0 is the data as it is.
+    # The same seeds are drawn for each arm, as they shared tasks and random numbers. Draw 0 is the data as it is.
     seeds = len(runs["control"])
     weights = np.random.default_rng(0).multinomial(seeds, [1 / seeds] * seeds, 1 + resamples) / seeds
     weights[0] = 1 / seeds

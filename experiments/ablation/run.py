@@ -1,4 +1,4 @@
-"""Reward designs by seeds, beside the untrained model and the control, from one warm start."""
+"""Reward designs by seeds, beside the untrained model and the control, on the same tasks and budget."""
 
 import logging
 import os
@@ -20,12 +20,19 @@ from ...config.settings import Settings
 from ...evaluation.evaluate import evaluate
 from ...rl.train import check_settings, train
 from .analysis import STOP_BELOW, Ablation, compare_arms
+from .from_control import plays_alike, train_from_control
 
 log = logging.getLogger(__name__)
 
 # Arms may differ in how they learn, but not in their tasks, their budget or their start.
 _OWN = (
     "reward.",
+    "confidence.adapter",
+    "confidence.rank",
+    "confidence.layers",
+    "confidence.learning_rate",
+    "confidence.passes",
+    "train.loss",
     "train.learning_rate",
     "train.advantage",
     "train.averaging",
@@ -48,8 +55,14 @@ def ablate(
 ) -> Ablation:
     """Train every arm that `out` doesn't hold yet, and write `results.json` and `report.html` there.
 
-    An override named `DESIGN/key` is for that design alone. `jobs` arms run at once: by default, one a GPU.
-    `stop_below` is the confidence under which an attempt would be dropped for a retry.
+    Args:
+        source: A preset's name, a TOML file or `Settings`.
+        out: The folder for all the runs.
+        designs: The reward designs to compare with the control.
+        seeds: How many seeds each arm is trained with.
+        overrides: Settings to change, by dotted name. One named `DESIGN/key` is for that design alone.
+        jobs: How many runs go at once. By default, one for each GPU.
+        stop_below: The confidence under which an attempt would be dropped for a retry.
     """
     out, overrides = Path(out).resolve(), overrides or {}
     base = load_settings(source, {key: value for key, value in overrides.items() if "/" not in key})
@@ -57,31 +70,52 @@ def ablate(
         raise InputError(
             "ablate takes 1 or more --designs, --seeds and --jobs, and is launched without accelerate."
         )
-    start, shared = RunFolder(out / "untrained"), {"test.before": False, "control": None}
-    untrained = load_settings(base, shared | {"train.iterations": 0})
-    if base.warmup.steps:
-        shared |= {"warmup.steps": 0, "model.adapter": str(start.warm_start)}
     arms = {"control": {"control": "format-only"}} | _design_arms(designs, overrides)
     folders = {arm: [out / f"{arm.replace(':', '.')}-{seed}" for seed in range(seeds)] for arm in arms}
-    runs = {
-        folder: load_settings(base, {**shared, **arms[arm], "seed": base.seed + seed})
-        for arm in arms
-        for seed, folder in enumerate(folders[arm])
-    }
-    for folder, settings in {start.path: untrained, **runs}.items():
+    start = RunFolder(out / "untrained")
+    starts, runs = {start.path: _untrained(base)}, {}
+    for arm in arms:
+        own = load_settings(base, {"test.before": False, "control": None} | arms[arm])
+        if base.warmup.steps:
+            # A policy that writes the number itself has to be taught that format.
+            alike = own.uses_confidence_adapter == base.uses_confidence_adapter
+            its_start = start if alike else RunFolder(out / "untrained-other-format")
+            starts.setdefault(its_start.path, _untrained(own))
+            own = load_settings(own, {"warmup.steps": 0, "model.adapter": str(its_start.warm_start)})
+        runs |= {f: load_settings(own, {"seed": base.seed + seed}) for seed, f in enumerate(folders[arm])}
+    for folder, settings in (starts | runs).items():
         RunFolder(folder).check(settings, resume=True)
     for arm in arms:
         check_settings(load_settings(base, arms[arm]), processes=1)
 
     gpus = _visible_gpus()
     jobs = jobs or len(gpus) or 1
-    _run_all({start.path: untrained}, jobs, gpus)
-    _run_all(runs, jobs, gpus)
+    _run_all(starts, jobs, gpus)
+    controls = {
+        folder: control
+        for arm in designs
+        for folder, control in zip(folders[arm], folders["control"], strict=True)
+        if plays_alike(runs[folder], runs[control])
+    }
+    _run_all({folder: settings for folder, settings in runs.items() if folder not in controls}, jobs, gpus)
+    for folder, control in controls.items():
+        if _is_due(folder, runs[folder]):
+            log.info(f"{folder.name}, from the episodes of {control.name}")
+            train_from_control(RunFolder(control), runs[folder], RunFolder(folder))
     result = compare_arms({"untrained": [start.path], **folders}, stop_below)
     write_json(out / "results.json", result.to_json())
     first_seeds = [each[0] for each in folders.values()]
     evaluate(*first_seeds, start.path, report=out / "report.html", sections=lambda _: result.sections())
     return result
+
+
+def _untrained(settings: Settings) -> Settings:
+    return load_settings(settings, {"test.before": False, "control": None, "train.iterations": 0})
+
+
+def _is_due(folder: Path, settings: Settings) -> bool:
+    """A finished run still goes on if it is to grow."""
+    return not RunFolder(folder).after.exists() or RunFolder(folder).settings().train != settings.train
 
 
 def _design_arms(designs: Sequence[str], overrides: Overrides) -> dict[str, dict[str, object]]:
@@ -102,12 +136,7 @@ def _visible_gpus() -> list[str]:
 
 
 def _run_all(runs: Mapping[Path, Settings], jobs: int, gpus: Sequence[str]) -> None:
-    # A finished run still goes on if it is to grow.
-    due = {
-        f: s
-        for f, s in runs.items()
-        if not RunFolder(f).after.exists() or RunFolder(f).settings().train != s.train
-    }
+    due = {folder: settings for folder, settings in runs.items() if _is_due(folder, settings)}
     if jobs == 1:
         for folder, settings in due.items():
             log.info(folder.name)

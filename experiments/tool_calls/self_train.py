@@ -81,48 +81,54 @@ def self_train(
 ) -> SelfTraining:
     """Three arms: every readable call, those whose fields all pass the probe, and as many chosen by logprob.
 
-    `source` is a preset, or a finished run, whose adapter then stands for the first fine-tuning.
+    Args:
+        source: A preset, or a finished run, whose adapter then stands for the first fine-tuning.
+        out: An empty folder for each round's adapters and episodes.
+        overrides: Settings to change, by dotted name.
+        rounds: How many times each arm writes calls and is fine-tuned on them.
+        threshold: The score that every field of a call needs for the probe's arm to keep it.
+        score: Which probe scores the fields.
     """
     run = None if isinstance(source, Settings) else RunFolder(source)
     run = run if run and run.settings_file.is_file() else None
-    overrides = {**(overrides or {}), "model.tuning": "lora"}  # as in any warm start
+    overrides = {**(overrides or {}), "model.tuning": "lora"}  # A warm start always trains an adapter.
     settings, folder = load_settings(run.settings() if run else source, overrides), RunFolder(out)
     _check(settings, run, folder, rounds, threshold, score)
     with EnvPool(settings.env, settings.compute) as envs, TemporaryDirectory() as scratch:
-        school = _School(settings, envs, folder.path, Path(scratch))
-        with folder.claimed(settings, False, school.test.split.version):
-            first = run.adapter if run else school.teach(FINE_TUNED, [])
-            tested = {BASE: school.evaluate(BASE, None), FINE_TUNED: school.evaluate(FINE_TUNED, first)}
+        trainer = SelfTrainer(settings, envs, folder.path, Path(scratch))
+        with folder.claimed(settings, False, trainer.test.split.version):
+            first = run.adapter if run else trainer.fine_tune(FINE_TUNED, [])
+            tested = {BASE: trainer.evaluate(BASE, None), FINE_TUNED: trainer.evaluate(FINE_TUNED, first)}
             teachers, kept = dict.fromkeys((score, LOGPROB, UNFILTERED), first), {}
             for number in range(1, rounds + 1):
-                for arm, calls in school.filtered(teachers, score, threshold).items():
+                for arm, calls in trainer.filtered(teachers, score, threshold).items():
                     name = f"{arm}-{number}"
-                    teachers[arm] = school.teach(name, calls)
-                    tested[name] = school.evaluate(name, teachers[arm])
+                    teachers[arm] = trainer.fine_tune(name, calls)
+                    tested[name] = trainer.evaluate(name, teachers[arm])
                     known = all(call.item.calls for call in calls)
                     kept[name] = Kept(len(calls), sum(call.marks.right for call in calls) if known else None)
 
     # An attempt that was lost says nothing of its arm, so its request is left out of all of them.
     shared = [
-        item for item in school.test.env.items.values() if all(item.id in each for each in tested.values())
+        item for item in trainer.test.env.items.values() if all(item.id in each for each in tested.values())
     ]
     right = {name: [each[item.id] for item in shared] for name, each in tested.items()}
     compared = exact_match(right, [item.wording for item in shared], FINE_TUNED)
-    return SelfTraining(compared, kept, len(school.unlabelled), len(shared))
+    return SelfTraining(compared, kept, len(trainer.unlabelled), len(shared))
 
 
-class _School:
+class SelfTrainer:
     def __init__(self, settings: Settings, envs: EnvPool, out: Path, scratch: Path) -> None:
-        self._settings, self._arena, self._out, self._scratch = settings, envs, out, scratch
+        self._settings, self._envs, self._out, self._scratch = settings, envs, out, scratch
         self._ranks, self._train = Ranks(), envs.split("train")
         self.unlabelled = Pools(settings, envs, UNLABELLED)
         self._validation = Pools(settings, envs, "validation", settings.baselines.tasks)
         self.test = Pools(settings, envs, settings.test.split, settings.test.tasks)
 
-    def teach(self, name: str, kept: Sequence[LabelledCall]) -> Path:
+    def fine_tune(self, name: str, kept: Sequence[LabelledCall]) -> Path:
         """The warm start, made longer so that kept calls are seen as often as labelled ones."""
-        settings, warmup, policy = self._settings, self._settings.warmup, self._load(None)
-        examples = demonstrations(policy, self._arena, self._train, settings, self._ranks)
+        settings, warmup, policy = self._settings, self._settings.warmup, self._load(None, to_train=True)
+        examples = demonstrations(policy, self._envs, self._train, settings, self._ranks)
         if kept:
             rng = np.random.default_rng((settings.seed, Purpose.WARMUP, 1))
             passes = max(1.0, warmup.steps * warmup.episodes / len(self._train.task_ids))
@@ -169,9 +175,9 @@ class _School:
         calls = pools.calls(policy, self._scratch / teacher.name / f"{pools.split.name}.jsonl")
         return [call for call in calls if call.signals.fields]
 
-    def _load(self, adapter: Path | None) -> Policy:
-        gc.collect()  # the model before this one
-        return load_policy(self._settings, self._train, self._ranks, adapter)
+    def _load(self, adapter: Path | None, to_train: bool = False) -> Policy:
+        gc.collect()  # This frees the model that was loaded before.
+        return load_policy(self._settings, self._train, self._ranks, adapter, to_train=to_train)
 
 
 def _check(

@@ -188,6 +188,10 @@ class Grammar:
             recent = draft.tokens[max(start, len(draft.tokens) - _TAIL) :]
             _, named, overshoot = self._tail([*recent, draw.token]).partition(name)
             if draw.token in self._chat.stop_tokens or not tags.startswith(named + overshoot):
+                # Stopping here was the model's choice, so it is trained, although the tag takes its place.
+                draft.choices.append(
+                    Choice(len(draft.tokens), role, draw.logprob, draw.entropy, replaced=draw.token)
+                )
                 break
             draft.add(draw, role)
             if named:

@@ -98,3 +98,19 @@ def test_a_page_longer_than_the_models_own_limit_is_cut_in_the_middle():
     text = policy.chat.decode(answers[1].turn.prompt)
     assert 500 < len(answers[1].turn.prompt) < policy.base.config.n_positions
     assert all(part in text for part in ("Find the ruby.", "Top.", "[...]", "Bottom.\nSteps left: 8"))
+
+
+def test_a_free_action_that_ends_on_the_end_token_is_trained_on_that_draw():
+    policy = tiny.policy(reply_tokens=30)
+    reference, end = tiny.tuned_model(), policy.chat.end_token
+    for model in (policy.model, reference):
+        model.get_output_embeddings().weight.data[end] *= 8
+    answers = [answer for [answer] in tiny.converse(policy, [["Room."]] * 6, admissible=None)]
+    turns = [answer.turn for answer in answers if not answer.step.reply_cut]
+    assert turns
+    for turn in turns:
+        last = [choice for choice in turn.choices if choice.role == "action"][-1]
+        assert turn.token_of(last) == end and end not in turn.reply
+    expected = torch.cat([tiny.plain_logprobs(reference, turn) for turn in turns])
+    torch.testing.assert_close(score(policy.network, turns, 1.0).logprobs, expected, atol=1e-4, rtol=0)
+    assert_trained_as_sampled(policy, answers)

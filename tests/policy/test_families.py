@@ -28,7 +28,7 @@ def last_logprob(model, turn, choice, temperature):
     logits = model(torch.tensor([turn.prompt + turn.reply[: choice.index]])).logits[0, -1]
     options = list(choice.options or range(len(logits)))
     scaled = logits[options] / (1.0 if choice.role == "number" else temperature)
-    return scaled.log_softmax(0)[options.index(turn.reply[choice.index])]
+    return scaled.log_softmax(0)[options.index(turn.token_of(choice))]
 
 
 def plain_logprobs(model, turns, temperature=1.0):

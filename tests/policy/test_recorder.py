@@ -32,7 +32,8 @@ def test_signals_equal_a_plain_pass_that_ends_before_the_number(family, tiny_enc
         assert policy.chat.decode(turn.reply[:number]).endswith("<conf>")
         with torch.no_grad():
             states = reference(torch.tensor([turn.prompt + turn.reply[:number]]), output_hidden_states=True)
-            logprobs = tiny.plain_logprobs(reference, turn)[:-2]
+            in_reply = [choice.replaced is None for choice in turn.choices]
+            logprobs = tiny.plain_logprobs(reference, turn)[in_reply][:-2]
         assert signals.hidden[0] == pytest.approx(states.hidden_states[2][0, -1].numpy(), abs=1e-4)
         assert signals.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
         assert signals.lens == plain_lens(reference, policy, turn)

@@ -12,25 +12,26 @@ import time
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 from foresay.config.loading import parse_overrides
-from foresay.rl import train
+from foresay.rl.train import train
+from foresay.rl.trainer import Trainer
 
 
 def train_and_wait(preset, run, overrides, pipe):
-    iterate = train.iterate
+    iterate = Trainer.iterate
 
     def reporting(*arguments):
         pipe.send(None)
         return iterate(*arguments)
 
-    train.iterate = reporting
-    train.train(preset, run, overrides, resume=True)
+    Trainer.iterate = reporting
+    train(preset, run, overrides, resume=True)
     while True:
         pipe.send(None)
         time.sleep(0.1)
 
 
 def main(preset, run, *assignments):
-    context, luck = multiprocessing.get_context("fork"), random.Random(0)
+    context, rng = multiprocessing.get_context("fork"), random.Random(0)
     for _ in range(20):
         ours, theirs = context.Pipe()
         process = context.Process(
@@ -41,7 +42,7 @@ def main(preset, run, *assignments):
         ours.recv()
         began = time.perf_counter()
         ours.recv()
-        time.sleep(luck.random() * (time.perf_counter() - began))  # anywhere in an iteration or its writes
+        time.sleep(rng.random() * (time.perf_counter() - began))  # anywhere in an iteration or its writes
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL

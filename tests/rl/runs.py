@@ -12,12 +12,25 @@ from foresay.episodes.jsonl import read_episodes
 
 
 def weights(run, folder="adapter"):
-    [file] = (run / folder).glob("*model.safetensors")
-    return load_file(file)
+    """The policy's weights, and the confidence adapter's if there is one."""
+    files = sorted((run / folder).rglob("*model.safetensors"))
+    assert files
+    return {(file.parent.name == "confidence", k): v for file in files for k, v in load_file(file).items()}
+
+
+def policy_weights(run):
+    return {name: weight for (is_confidence, name), weight in weights(run).items() if not is_confidence}
 
 
 def assert_same_weights(first, second, atol=1e-5):
     torch.testing.assert_close(weights(first), weights(second), atol=atol, rtol=0)
+
+
+def actions(run, pattern="*"):
+    files = sorted((run / "episodes").glob(pattern))
+    return [
+        (e.task_id, e.success, [step.action for step in e.steps]) for f in files for e in read_episodes(f)
+    ]
 
 
 def played(run, pattern="train-*"):

@@ -105,7 +105,10 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, os.remove, lambda path: os.truncate(path, 100)])
-@pytest.mark.parametrize("file", ["optimizer-0.safetensors", "adapter_model.safetensors"])
+@pytest.mark.parametrize(
+    "file",
+    ["optimizer-0.safetensors", "policy/adapter_model.safetensors", "confidence-optimizer-0.safetensors"],
+)
 def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(
     tiny_preset, tiny_run, tmp_path, file, damage
 ):

@@ -17,11 +17,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import foresay
 from foresay.common.errors import InputError
-from foresay.common.ranks import Ranks, deal, plan_moves
+from foresay.common.ranks import Ranks, partition, plan_moves
 from foresay.episodes.jsonl import read_episodes
 from foresay.policy.engine.packed import PackedNetwork
 from foresay.rl import sft as warm_start
 from foresay.rl.optimizer import ShardedAdam
+from foresay.rollouts.loading import load_agent
 from tests import tiny
 from tests.conftest import WARM
 from tests.rl.runs import (
@@ -61,6 +62,10 @@ def test_two_ranks_with_uneven_episodes_make_the_update_of_one(tiny_preset, tmp_
     assert {len(replies) for _, replies in played(one)} == {1, 6}
     assert played(tmp_path / "two", "*") == played(one, "*")
     assert_same_weights(tmp_path / "two", one)
+    # AdamW's step hides the gradient's scale, so that is compared too.
+    for figure in ("grad_norm", "confidence_loss"):
+        together, alone = ([row[figure] for row in metrics(run)] for run in (tmp_path / "two", one))
+        assert together == pytest.approx(alone, rel=1e-3) and max(alone) > 0.01
     assert all(0 < row["waiting_seconds"] < row["seconds"] for row in metrics(tmp_path / "two"))
 
 
@@ -154,7 +159,7 @@ def test_moving_work_leaves_no_process_more_than_one_piece_ahead(costs):
 
 
 def test_the_largest_weights_are_dealt_first():
-    assert deal([1, 1, 4, 2], 2) == [1, 1, 0, 1]
+    assert partition([1, 1, 4, 2], 2) == [1, 1, 0, 1]
 
 
 def test_updates_too_small_for_bfloat16_add_up():
@@ -169,13 +174,13 @@ def test_updates_too_small_for_bfloat16_add_up():
 
 def test_a_full_fine_tune_moves_every_weight_and_loads_anywhere(tiny_preset, tmp_path):
     run = foresay.train(tiny_preset, tmp_path / "run", WARM | FULL).path
-    model, base = AutoModelForCausalLM.from_pretrained(run / "adapter"), tiny.base_model()
-    assert AutoTokenizer.from_pretrained(run / "adapter").chat_template
+    model, base = AutoModelForCausalLM.from_pretrained(run / "adapter" / "policy"), tiny.base_model()
+    assert AutoTokenizer.from_pretrained(run / "adapter" / "policy").chat_template
     assert not any(torch.equal(*pair) for pair in zip(model.parameters(), base.parameters(), strict=True))
     assert metrics(run)[0]["kl"] == pytest.approx(0, abs=1e-9)
 
     agent = foresay.Agent.load(run)
-    [[answer]] = tiny.converse(agent._policy, [["Room."]])
+    [[answer]] = tiny.converse(load_agent(run / "adapter"), [["Room."]])
     sampled = torch.tensor([choice.logprob for choice in answer.turn.choices])
     torch.testing.assert_close(tiny.plain_logprobs(model, answer.turn), sampled, atol=1e-4, rtol=0)
     before, after = (
@@ -186,7 +191,7 @@ def test_a_full_fine_tune_moves_every_weight_and_loads_anywhere(tiny_preset, tmp
     assert played(run, "again.jsonl") == played(run, "test.jsonl")
 
 
-def card_that_holds(monkeypatch, episodes, tokens):
+def gpu_that_holds(monkeypatch, episodes, tokens):
     """Runs out of memory as CUDA does, midway, beyond so many episodes at once or tokens kept for a backward pass."""
     forward, forward_cached = PackedNetwork.forward, PackedNetwork.forward_cached
 
@@ -206,23 +211,23 @@ def card_that_holds(monkeypatch, episodes, tokens):
 
 
 @pytest.mark.parametrize("tokens, checkpointing", [(10**6, False), (100, True)])
-def test_a_small_card_gives_the_same_run_and_checkpoints_only_if_it_must(
-    tiny_preset, tiny_run, tmp_path, monkeypatch, capsys, tokens, checkpointing
+def test_a_small_gpu_gives_the_same_run_and_checkpoints_only_if_it_must(
+    tiny_preset, tiny_run, tmp_path, monkeypatch, caplog, tokens, checkpointing
 ):
-    card_that_holds(monkeypatch, episodes=5, tokens=tokens)
+    gpu_that_holds(monkeypatch, episodes=5, tokens=tokens)
     assert_same_weights(foresay.train(tiny_preset, tmp_path, WARM).path, tiny_run)
-    said = capsys.readouterr().err
+    said = caplog.text
     assert "compute.batch_episodes=4" in said
     assert ("compute.gradient_checkpointing=true" in said) == checkpointing
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_the_warm_start_fits_a_small_card_by_checkpointing_and_learns_the_same(
-    tiny_preset, tiny_run, tmp_path, monkeypatch, capsys, asked
+def test_the_warm_start_fits_a_small_gpu_by_checkpointing_and_learns_the_same(
+    tiny_preset, tiny_run, tmp_path, monkeypatch, caplog, asked
 ):
     summed_loss, room, kept = warm_start._summed_loss, [inf], []
 
-    def on_the_card(model, inputs):
+    def on_the_gpu(model, inputs):
         def keep(tensor):
             kept[-1] += tensor.numel()
             if kept[-1] > room[0]:
@@ -233,12 +238,12 @@ def test_the_warm_start_fits_a_small_card_by_checkpointing_and_learns_the_same(
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             return summed_loss(model, inputs)
 
-    monkeypatch.setattr(warm_start, "_summed_loss", on_the_card)
+    monkeypatch.setattr(warm_start, "_summed_loss", on_the_gpu)
     alone = WARM | {"train.iterations": 0, "compute.batch_tokens": 1}
     foresay.train(tiny_preset, tmp_path / "roomy", alone)
     room[0] = max(kept) / 2  # of what one episode keeps for its backward pass
     run = foresay.train(tiny_preset, tmp_path / "small", alone | {"compute.gradient_checkpointing": asked})
-    assert ("Going on with compute.gradient_checkpointing=true" in capsys.readouterr().err) != asked
+    assert ("Going on with compute.gradient_checkpointing=true" in caplog.text) != asked
     learnt = [weights(each, "warm-start") for each in (run.path, tiny_run)]
     torch.testing.assert_close(*learnt, atol=1e-5, rtol=0)
 
@@ -248,11 +253,11 @@ def test_whoever_may_read_a_runs_settings_may_read_its_weights(tiny_run):
     assert len(saved) > 3 and len({path.stat().st_mode for path in saved}) == 1
 
 
-def test_a_card_that_is_too_small_names_the_settings_and_loses_no_checkpoint(
+def test_a_gpu_that_is_too_small_names_the_settings_and_loses_no_checkpoint(
     tiny_preset, tmp_path, monkeypatch
 ):
     foresay.train(tiny_preset, tmp_path, {"train.iterations": 2})
-    card_that_holds(monkeypatch, episodes=100, tokens=1)
+    gpu_that_holds(monkeypatch, episodes=100, tokens=1)
     with pytest.raises(InputError, match=r"sampling\.context_tokens"):
         foresay.train(tiny_preset, tmp_path, resume=True)
     assert checkpoints(tmp_path) == [1, 2]

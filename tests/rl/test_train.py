@@ -10,9 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import foresay
 from foresay.common.errors import InputError
 from foresay.episodes.jsonl import read_episodes
+from foresay.rollouts.loading import load_agent
 from tests import tiny, toy
 from tests.conftest import WARM
-from tests.rl.runs import assert_same_weights, metrics, played, weights
+from tests.rl.runs import actions, assert_same_weights, metrics, played, policy_weights, weights
 
 
 def test_a_run_leaves_its_settings_versions_metrics_episodes_and_adapter(tiny_run):
@@ -31,8 +32,8 @@ def test_a_run_leaves_its_settings_versions_metrics_episodes_and_adapter(tiny_ru
 
 
 def test_plain_transformers_and_agent_load_give_the_trained_policy(tiny_run):
-    model = AutoPeftModelForCausalLM.from_pretrained(tiny_run / "adapter")
-    [answers] = tiny.converse(foresay.Agent.load(tiny_run)._policy, [["Room.", "Hall."]])
+    model = AutoPeftModelForCausalLM.from_pretrained(tiny_run / "adapter" / "policy")
+    [answers] = tiny.converse(load_agent(tiny_run / "adapter"), [["Room.", "Hall."]])
     for turn in (answer.turn for answer in answers):
         sampled = torch.tensor([choice.logprob for choice in turn.choices])
         torch.testing.assert_close(tiny.plain_logprobs(model, turn), sampled, atol=1e-4, rtol=0)
@@ -57,15 +58,14 @@ def test_an_agent_in_the_users_loop_says_what_it_said_in_the_runs_test(tiny_run)
             agent.act(observation, info["admissible"])
 
 
-def test_the_control_shares_the_warm_start_tasks_and_draws(tiny_preset, tiny_run, tmp_path):
-    control = foresay.train(tiny_preset, tmp_path, WARM | {"control": "format-only"}).path
-    torch.testing.assert_close(
-        weights(control, "warm-start"), weights(tiny_run, "warm-start"), atol=0, rtol=0
-    )
-    assert played(control, "train-000001*") == played(tiny_run, "train-000001*")
-    assert [task for task, _ in played(control)] == [task for task, _ in played(tiny_run)]
-    assert all(row["number_entropy"] is None for row in metrics(control))
-    assert played(control, "test.jsonl") != played(tiny_run, "test.jsonl")
+@pytest.mark.parametrize("decoding", [{}, {"sampling.constrained": False, "sampling.reply_tokens": 6}])
+def test_a_run_and_its_control_play_the_same_episodes(tiny_preset, tmp_path, decoding):
+    chosen = WARM | decoding | {"validation.every": 2, "validation.tasks": 4}
+    run = foresay.train(tiny_preset, tmp_path / "run", chosen).path
+    control = foresay.train(tiny_preset, tmp_path / "control", chosen | {"control": "format-only"}).path
+    assert actions(control) == actions(run)
+    torch.testing.assert_close(policy_weights(control), policy_weights(run), atol=0, rtol=0)
+    assert played(control, "test.jsonl") != played(run, "test.jsonl")
 
 
 def test_a_run_that_grows_equals_an_unbroken_one_and_keeps_its_earlier_result(

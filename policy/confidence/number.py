@@ -1,0 +1,69 @@
+"""The tokens of the `<conf>` tag and of its number, and how a reply parts from them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...episodes.reply import CONF, THINK_TAGS, Frame, Thinking, parse_reply
+from ..decoding.chat import Chat
+from ..engine.tree import shared_length
+
+Tokens = tuple[int, ...]
+
+_ROUNDING = 0.005  # A number stands for the chances within this of it.
+
+
+class NumberTokens:
+    """A number is one token where the tokenizer has one for each, and otherwise two digits."""
+
+    def __init__(self, chat: Chat, frame: Frame) -> None:
+        self._chat, self._frame = chat, frame
+        whole = [chat.encode(f"{percent:02d}") for percent in range(100)]
+        self.is_split = any(len(tokens) > 1 for tokens in whole)
+        spelt = [chat.encode(str(digit)) for digit in range(10)] if self.is_split else whole
+        self.options = tuple(tokens[-1] for tokens in spelt)
+        # The readout's values at which one option gives way to the next.
+        self.thresholds = (torch.arange(1, len(spelt)) / len(spelt) - _ROUNDING).logit()
+
+        # A tokenizer may join the tag's first character to the action's last, as in `><`.
+        closing, tagged = chat.encode(frame.closing), chat.encode(frame.closing + CONF)
+        shared = shared_length(np.array(closing), np.array(tagged))
+        self.invocation: Tokens = tagged[shared:]
+        self._replaced = closing[shared:]
+
+    def spell(self, percent: int) -> Tokens:
+        return tuple(self.options[place] for place in (divmod(percent, 10) if self.is_split else [percent]))
+
+    def text_before_tag(self, reply: str, thinking: Thinking = THINK_TAGS) -> str:
+        """A reply up to the first `<conf>` after its action, or all of it if there is none.
+
+        `thinking` has the markers of its reasoning: the template's own in tokens, and our tags in a record.
+        """
+        action = parse_reply(reply, self._frame, thinking).action_span
+        tag = reply.find(CONF, action[1] if action else max(reply.find(thinking.end), 0))
+        return reply if tag < 0 else reply[:tag]
+
+    def ends_on_tag(self, reply: Tokens) -> bool:
+        """Whether the reply stops where its number would begin."""
+        text = self._chat.decode(reply)
+        return text == self.text_before_tag(text, self._chat.template.thinking) + CONF
+
+    def without_tag(self, reply: Tokens) -> Tokens:
+        """The tokens of that text. All but the last stay as they were sampled."""
+        text = self.text_before_tag(self._chat.decode(reply), self._chat.template.thinking)
+        while len(kept := self._chat.decode(reply)) > len(text):
+            reply = reply[:-1]
+        return reply + self._chat.encode(text[len(kept) :])
+
+    def before_invocation(self, reply: Tokens) -> Tokens:
+        """The tokens of a reply that its side branch follows. They hold no number that the policy wrote."""
+        chat = self._chat
+        if reply and reply[-1] in chat.stop_tokens:
+            reply = reply[:-1]
+        reply = self.without_tag(reply)
+        ends_alike = self._replaced and reply[-len(self._replaced) :] == self._replaced
+        return reply[: -len(self._replaced)] if ends_alike else reply
+
+    def second_digit_targets(self, chances: Tensor, first_digits: np.ndarray) -> Tensor:
+        """What the sigmoid of the readout should be after each first digit, for the number to be the chance."""
+        return (10 * chances - chances.new_tensor(first_digits) + 9 * _ROUNDING).clamp(0, 1)

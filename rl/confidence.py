@@ -1,0 +1,156 @@
+"""The confidence adapter's update: a proper score of each episode's outcome, at each of its steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ..common.ranks import Ranks
+from ..config.settings import Settings
+from ..episodes.turns import Attempt
+from ..policy.confidence.policy import ConfidencePolicy
+from ..policy.engine.branches import SideBranches
+from ..rewards.designs import Peers
+from .losses import ScoreLoss
+from .oom import economise_update, within_memory
+from .optimizer import ShardedAdam
+
+_SECOND_DIGIT = 0.3  # The weight of teaching the second digit to agree with the first one's logit.
+_EMA_STEPS = 30  # The adapter that is kept is a running mean over about this many steps.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's part of the episodes of one step."""
+
+    attempts: Callable[[], Sequence[Attempt]]  # Called whenever they have to be read.
+    weights: tuple[float, float] = (1.0, 1.0)  # Of a failure and of a success.
+    age: float = 0.0  # 1 for the first weights' episodes, and 0 for those of the present policy.
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """Steps whose contexts the model has read."""
+
+    branches: SideBranches
+    successes: Tensor
+    first_digits: np.ndarray  # The one that each branch ends on, where a number has two.
+
+
+class ConfidenceLearner:
+    """Trains `policy.confidence` on the design's score. The policy's own weights get no gradient."""
+
+    def __init__(self, policy: ConfidencePolicy, settings: Settings, ranks: Ranks) -> None:
+        self.policy, self.adapter, self._settings, self._ranks = policy, policy.confidence, settings, ranks
+        self.loss = ScoreLoss(
+            lambda confidence, success: settings.design.reward(confidence, success, Peers())
+        )
+        # How much lower the logit is for the first weights' episodes. It is trained and never stated, so
+        # the failures of earlier, weaker weights don't pull down the final policy's number.
+        self._drift = torch.zeros((), device=self.adapter.bias.device, requires_grad=True)
+        weights = dict(self.adapter.named_parameters()) | {"drift": self._drift}
+        self._weights = list(weights.values())
+        self.optimizer = ShardedAdam(weights, ranks, {"readout": 0.3, "bias": 20, "drift": 20})
+        self._kept: dict[Batch, list[_Steps]] = {}
+        self._first_digits: dict[Batch, list[int]] = {}  # So that a batch is the same if it is read again.
+        # The slope and intercept that the logit will be given. The two digits have to agree after that.
+        self.recalibration = 1.0, 0.0
+        self._room = settings.compute.replay_memory_gb * 2**30
+
+    def compute_gradients(self, batch: Batch, keep: bool = False) -> float:
+        """Leave the gradient in the weights, and return the mean loss. With `keep`, the batch will come again."""
+        work = partial(self._accumulate, batch, keep)
+        economise = partial(economise_update, self.policy.network)
+        mine = self._ranks.run_then_sync(partial(within_memory, work, economise))
+        loss, count = np.sum(self._ranks.all_gather(mine), axis=0).tolist()
+        torch._foreach_div_([weight.grad for weight in self._weights], count)  # type: ignore
+        return loss / count
+
+    def step(self, number: int) -> None:
+        """Apply that gradient, as the optimiser's step of this number."""
+        self.optimizer.step(self._settings.confidence.learning_rate, max_norm=1.0)
+        self.optimizer.update_ema(number, _EMA_STEPS)
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Every rank's steps: their logits under the averaged weights, and their outcomes."""
+        mine = []
+        with self.optimizer.ema_loaded():
+            for steps in self._read(batch, keep=True):
+                mine += [
+                    (logits[:, 0].cpu(), steps.successes[rows].cpu()) for rows, logits in self._forward(steps)
+                ]
+        logits, successes = zip(
+            *(pair for part in self._ranks.all_gather(mine) for pair in part), strict=True
+        )
+        return torch.cat(logits), torch.cat(successes)
+
+    def _accumulate(self, batch: Batch, keep: bool) -> tuple[float, int]:
+        self.optimizer.zero_gradients()
+        number, total, count = self.policy.number, 0.0, 0
+        for steps in self._read(batch, keep):
+            for rows, logits in self._forward(steps):
+                successes = steps.successes[rows]
+                scores = self.loss(logits[:, 0] + self._drift * batch.age**2, successes)
+                loss = scores @ scores.new_tensor(batch.weights)[successes.long()]
+                total, count = total + loss.item(), count + len(rows)
+                if number.is_split:
+                    first, second = (self.recalibration[0] * logits + self.recalibration[1]).T
+                    wanted = number.second_digit_targets(first.detach().sigmoid(), steps.first_digits[rows])
+                    loss = loss + _SECOND_DIGIT * binary_cross_entropy_with_logits(
+                        second, wanted, reduction="sum"
+                    )
+                loss.backward(inputs=self._weights)
+        return total, count
+
+    def _forward(self, steps: _Steps) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Some steps' indices and their logits: [steps, the number's tokens]."""
+        first = len(self.policy.number.invocation) - 1
+        for rows, states in steps.branches.states(self.adapter.activate):
+            yield rows, self.adapter.logit(states[:, first:])
+
+    def _read(self, batch: Batch, keep: bool) -> Iterator[_Steps]:
+        """The batch's steps, in passes that fit. Those that there is room to keep are read only once."""
+        if batch in self._kept:
+            yield from self._kept[batch]
+            return
+        policy, number, read = self.policy, self.policy.number, []
+        known, done = self._first_digits.setdefault(batch, []) if keep else [], 0
+        for attempts in self._passes(batch.attempts()):
+            turns = [turn for attempt in attempts for turn in attempt.turns]
+            contexts, handles = list(map(policy.branch_context, turns)), [turn.kv for turn in turns]
+            tokens, digits = np.tile(number.invocation, (len(turns), 1)), np.zeros(len(turns), dtype=int)
+            if number.is_split:
+                if batch not in self._first_digits:  # The adapter has just stated these.
+                    known += [
+                        round(100 * (s.confidence or 0)) // 10 for a in attempts for s in a.episode.steps
+                    ]
+                elif len(known) < done + len(turns):
+                    percents, handles = policy.state_numbers(contexts, handles, first_digit_only=True)
+                    known[done:] = [percent // 10 for percent in percents]
+                digits, done = np.array(known[done : done + len(turns)]), done + len(turns)
+                tokens = np.column_stack([tokens, np.array(number.options)[digits]])
+            branches, handles = policy.network.side_branches(contexts, handles, tokens, self.adapter.lowest)
+            successes = [attempt.episode.success for attempt in attempts for _ in attempt.turns]
+            yield (steps := _Steps(branches, self._drift.new_tensor(successes), digits))
+            keep = keep and sum(each.branches.nbytes for each in (*read, steps)) <= self._room
+            read = [*read, steps] if keep else []
+        if keep:
+            self._kept[batch] = read
+            self._room -= sum(steps.branches.nbytes for steps in read)
+
+    def _passes(self, attempts: Sequence[Attempt]) -> Iterator[list[Attempt]]:
+        most_steps = self.policy.network.batch_tokens // (len(self.policy.number.invocation) + 1)
+        chosen: list[Attempt] = []
+        for attempt in attempts:
+            steps = sum(len(each.turns) for each in (*chosen, attempt))
+            if chosen and (steps > most_steps or len(chosen) == self._settings.compute.batch_episodes):
+                yield chosen
+                chosen = []
+            chosen.append(attempt)
+        if chosen:
+            yield chosen
