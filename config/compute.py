@@ -16,6 +16,10 @@ class ComputeSettings(SettingsSection):
     """Saves most of an update's memory, for a second forward pass."""
     cuda_graphs: bool = True
     """Replay decode steps as graphs on CUDA."""
+    shard: bool = False
+    """Split the model over the ranks with FSDP2. accelerate's FSDP configuration means the same."""
+    vllm: str | tuple[str, ...] | None = None
+    """The URL of a vLLM server, without `/v1`, or a list of them. They then sample the actions."""
     workers: bool = True
     """Give each running episode's environment a process of its own."""
     env_timeout: float = Field(default=120.0, gt=0)

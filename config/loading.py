@@ -16,7 +16,7 @@ from .settings import Settings
 
 Overrides = Mapping[str, Any]  # by dotted name, such as {"train.iterations": 20}
 # Made absolute, since a run has to find its files again from anywhere.
-_PATHS = ("model.name", "model.adapter", "env.data", "env.tools", "offline.data")
+_PATHS = ("model.name", "model.adapter", "env.data", "env.tools", "offline.data", "offline.outcomes")
 
 
 def presets() -> dict[str, Path]:

@@ -38,6 +38,8 @@ class TrainSettings(SettingsSection):
     """The final policy is an EMA of the weights over about this many iterations. 1 takes the last weights."""
     loss: str = "ppo"
     """The [policy loss](training.md#the-loss): `ppo` or `cispo`."""
+    staleness: int = Field(default=0, ge=0, le=1)
+    """With `compute.vllm`, 1 plays the next iteration during each update, on weights that are one update old."""
     clip: float = Field(default=0.2, gt=0)
     """The clip range of the ratio between a token's new and sampled probabilities."""
     kl: float = Field(default=0.0, ge=0)
@@ -97,6 +99,8 @@ class ValidationSettings(SettingsSection):
 class OfflineSettings(SettingsSection):
     data: str | None = None
     """A file of episodes or chat logs to train on, in place of an environment."""
+    outcomes: str | None = None
+    """A second file with the episodes' outcomes, joined on by id."""
     instructions: str = ""
     """What the prompt says of the task."""
     balance: bool = False

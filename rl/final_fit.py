@@ -101,9 +101,9 @@ def _train(
     passes: int,
     rng: np.random.Generator,
 ) -> Fit:
-    """The adapter soon overfits, so held-out episodes choose the pass to stop after. Without any, it takes two passes."""
+    """The adapter soon overfits, so held-out episodes choose the last pass. Without any, it takes two."""
     most = (passes if held_out else min(passes, 2)) * len(batches)
-    order = np.concatenate([rng.permutation(len(batches)) for _ in range(ceil(most / len(batches)))])[:most]
+    order = np.concatenate([rng.permutation(len(batches)) for _ in range(most // len(batches))])
     best, best_weights = Fit(most), None
     for step, index in enumerate(progress(order, "fit confidence", most), start=1):
         learner.compute_gradients(batches[index], keep=True)

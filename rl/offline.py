@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
-from ..common.digests import file_digest
+from ..common.digests import file_digest, short_digest
 from ..common.errors import InputError
 from ..common.ranks import Ranks
 from ..config.settings import Settings
@@ -56,8 +56,9 @@ class OfflineSource(OnlineSource):
 
     def __init__(self, settings: Settings, ranks: Ranks, envs: EnvPool) -> None:
         self._path = Path(settings.offline.data or "")
+        self._outcomes = Path(settings.offline.outcomes) if settings.offline.outcomes else None
         self._by_task: dict[str, list[Episode]] = defaultdict(list)
-        for episode in read_whole_episodes(self._path):
+        for episode in read_whole_episodes(self._path, outcomes=self._outcomes):
             if isinstance(episode, Episode) and episode.steps and not episode.withheld:
                 task_id = episode.task_id or f"episode-{episode.attempt}"
                 self._by_task[task_id].append(replace(episode, task_id=task_id))
@@ -85,7 +86,7 @@ class OfflineSource(OnlineSource):
         return Split(name, task_ids, self.settings.offline.instructions, "recorded", self._max_steps)
 
     def data_digest(self) -> str:
-        return file_digest(self._path)
+        return short_digest(*(file_digest(path) for path in (self._path, self._outcomes) if path))
 
     def prepare(self) -> None:
         pass
