@@ -1,8 +1,9 @@
 """The one reader of users' CSV and its relatives. It hands cells over as text, a row at a time."""
 
 import csv
+import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -35,20 +36,27 @@ def read_table(path: Path, is_known: Callable[[str], bool]) -> tuple[list[str], 
     if not candidates:
         raise InputError(f"{path} has no header in its first {MAX_TITLE_LINES} lines.")
 
-    def likeness_to_header(candidate: tuple[int, str]) -> tuple[int, int]:
+    def likeness(candidate: tuple[int, str]) -> tuple[int, int]:
         index, separator = candidate
         cells = next(csv.reader([top[index]], delimiter=separator, skipinitialspace=True), [])
-        names = [cell.strip() for cell in cells if cell.strip()]
-        return sum(map(is_known, set(names))), len(names)
+        return likeness_to_header(cells, is_known)
 
-    rows = _rows(Source(path), *max(candidates, key=likeness_to_header))
+    rows = _rows(Source(path), *max(candidates, key=likeness))
     _, header = next(rows)
     return [name.strip() for name in header], rows
 
 
-def _rows(source: Source, title_lines: int, separator: str) -> NumberedRows:
-    """The header comes first."""
+def likeness_to_header(cells: Iterable[str], is_known: Callable[[str], bool]) -> tuple[int, int]:
+    """How many of a row's cells are known names, and how many are filled."""
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return sum(map(is_known, set(names))), len(names)
+
+
+def _rows(source: Source, title_lines: int, separator: str, padded: bool = False) -> NumberedRows:
+    """The header comes first. `padded` allows spaces after a closing quote, and is slower."""
     lines = islice(read_lines(source.path), title_lines, None)
+    if padded:
+        lines = _without_space_after_quotes(lines, separator)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     first = line = title_lines + 1
     try:
@@ -78,6 +86,9 @@ def _rows(source: Source, title_lines: int, separator: str) -> NumberedRows:
                 del cells[width:]
             yield start, cells
     except csv.Error as error:
+        if "expected after" in str(error) and not padded:
+            yield from (row for row in _rows(source, title_lines, separator, padded=True) if row[0] >= line)
+            return
         if "field limit" in str(error):
             cause = f"a cell is over {MAX_LINE_BYTES >> 20} MiB, the limit, or its quote is never closed."
             raise source.error(line, f"{cause} Mend or remove the row.") from None
@@ -85,6 +96,24 @@ def _rows(source: Source, title_lines: int, separator: str) -> NumberedRows:
         raise source.error(line, f"{cause} Write a quote in a cell as two.") from None
     if last_short_row[1] == line and not _ends_with_line_break(source.path):
         raise source.error(last_short_row[0], "the last line is cut off. Complete it or remove it.")
+
+
+def _without_space_after_quotes(lines: Iterable[str], separator: str) -> Iterator[str]:
+    """Drop the spaces between a cell's closing quote and its end. No text inside a cell is changed."""
+    end = re.escape(separator)
+    padding = rf"(?:(?!{end})[^\S\n])++(?={end}|$)"
+    quoted_cell = re.compile(rf'((?:^|{end}) *+"(?:[^"]++|"")*+)(")?(?:{padding})?')
+    in_quotes = False
+
+    def unpadded(cell: re.Match[str]) -> str:
+        nonlocal in_quotes
+        in_quotes = not cell[2]
+        return cell[1] + (cell[2] or "")
+
+    for line in lines:
+        # A cell that goes on from the line before is lent an opening quote.
+        lent = '"' if in_quotes else ""
+        yield quoted_cell.sub(unpadded, lent + line).removeprefix(lent)
 
 
 def _ends_with_line_break(path: Path) -> bool:

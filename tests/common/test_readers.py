@@ -78,6 +78,23 @@ def test_cells_come_back_as_they_were_written_with_their_lines(save, rows, separ
     assert (header, list(found)) == (["left", "right"], expected)
 
 
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=5), st.sampled_from(",;\t|"), st.randoms())
+def test_spaces_after_a_closing_quote_change_no_cell(save, rows, separator, rng):
+    def quoted(cell):
+        return '"' + cell.replace('"', '""') + '"' + rng.choice(["", "", " ", " \xa0"])
+
+    rows = [("left", "right"), *rows, ('a" ,b', '" \n" ;')]
+    text = "".join(separator.join(map(quoted, row)) + "\n" for row in rows)
+    header, found = read_table(save("t.csv", text), {"left", "right"}.__contains__)
+    assert [tuple(header), *(tuple(cells) for _, cells in found)] == rows
+
+
+@pytest.mark.parametrize("row", ['"a" "b",c', '"a" b,c', '"a"b,c'])
+def test_more_text_after_a_closing_quote_is_refused(save, row):
+    with pytest.raises(InputError, match=r"t\.csv:3: a quote is unmatched"):
+        list(read_table(save("t.csv", f'left,right\n"x" ,y\n{row}\n'), {"left"}.__contains__)[1])
+
+
 def test_a_questions_cells_are_handed_over_whole_and_as_text(save):
     passage = "word " * 100_000
     table = f"question,answer,context\nYear?,1969.0,{passage}\nA 5\" nail?,\"['a', 'b']\",\n"
