@@ -74,6 +74,14 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
 def _values_in(text: str, source: Source) -> Iterator[tuple[int, Any]]:
     """Each value is parsed when it is asked for, since objects take many times the memory of their text."""
     line, previous_start = 1, 0
+    if source.unit == "line" and (start := _after_space(text, 0)) < len(text):
+        try:  # A file that is one object, such as an Inspect log, needs no search for where that ends.
+            whole = parse_json(text, source.path)
+        except InputError:
+            pass
+        else:
+            yield 1 + text.count("\n", 0, start), whole
+            return
     for item, (start, end) in enumerate(_spans(text, source), start=1):
         breaks = text.count("\n", previous_start, start)
         line, previous_start = line + breaks, start

@@ -1,9 +1,10 @@
 """Opening a user's file, compressed or not, within one set of limits, and pointing at a place in it."""
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -12,6 +13,12 @@ from typing import BinaryIO, Literal
 from xopen import xopen
 
 from .errors import InputError
+
+# An archive's members may be packed with Zstandard, which the standard library reads from 3.14 on.
+if sys.version_info >= (3, 14):
+    import zipfile
+else:
+    from backports.zstd import zipfile
 
 AnyPath = str | PathLike[str]
 
@@ -26,9 +33,13 @@ class Source:
     """A file, and what its records are counted in, from 1."""
 
     path: Path
-    unit: Literal["line", "item", "row"] = "line"
+    unit: Literal["line", "item", "row", "sample", "trial", "episode"] = "line"
+    # What a record is called, where its number would not help anyone to find it.
+    names: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
 
     def place(self, number: int) -> str:
+        if number in self.names:
+            return f"{self.path}, {self.unit} {self.names[number]}"
         return f"{self.path}:{number}" if self.unit == "line" else f"{self.path}, {self.unit} {number}"
 
     def error(self, number: int, message: str) -> InputError:
@@ -52,16 +63,16 @@ def check_size(path: Path) -> None:
             size = 0
             while size <= MAX_WHOLE_BYTES and (block := file.read(_BLOCK_BYTES)):
                 size += len(block)
-    _refuse_if_too_large(path, size)
+    refuse_if_too_large(path, size)
 
 
 def read_bytes(path: Path) -> bytes:
     content = io.BytesIO()
     with _opened(path) as file:
-        _refuse_if_too_large(path, path.stat().st_size)
+        refuse_if_too_large(path, path.stat().st_size)
         while block := file.read(_BLOCK_BYTES):
             content.write(block)
-            _refuse_if_too_large(path, content.tell())
+            refuse_if_too_large(path, content.tell())
     return content.getvalue()
 
 
@@ -72,6 +83,21 @@ def read_text(path: Path) -> str:
 def read_lines(path: Path) -> Iterator[str]:
     """Every line, with its line break as `\\n`. Only a small part of the file is held at a time."""
     return chain.from_iterable(io.StringIO(block, newline=None) for block in _blocks_of_lines(path))
+
+
+@contextmanager
+def opened_archive(path: Path, kind: str) -> Iterator[zipfile.ZipFile]:
+    """A file that is a zip archive. `kind` names its format, as in "an Excel workbook"."""
+    content = io.BytesIO(read_bytes(path)) if path.suffix.lower() in COMPRESSED else path
+    try:
+        with zipfile.ZipFile(content) as archive:
+            yield archive
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor and parser has an error class of its own.
+        raise InputError(
+            f"Can't read {path} as {kind}: it is damaged, cut off or encrypted ({error}). Save it again."
+        ) from None
 
 
 def _blocks_of_lines(path: Path) -> Iterator[str]:
@@ -100,7 +126,7 @@ def _decoded(content: bytes, path: Path, first_line: int) -> str:
         ) from None
 
 
-def _refuse_if_too_large(path: Path, size: int) -> None:
+def refuse_if_too_large(path: Path, size: int) -> None:
     if size > MAX_WHOLE_BYTES:
         raise InputError(
             f"{path} holds more than {MAX_WHOLE_BYTES >> 20:,} MiB, the limit for a file that is held in memory. "

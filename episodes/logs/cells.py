@@ -38,6 +38,10 @@ class Column:
     def labels(self) -> pl.Series:
         """Spellings that look alike are one label: 7 and 7.0, a space and a no-break space."""
         self._refuse(pl.col("text") == "", "is empty. Fill it in on every row")
+        return self.tidied()
+
+    def tidied(self) -> pl.Series:
+        """As `labels`, with empty cells allowed."""
         spelt = self.text.unique()
         tidy = spelt.str.normalize("NFC").str.replace_all(r"\s+", " ").str.replace(r"^(\d+)\.0$", "$1")
         return self.text if tidy.equals(spelt) else self.text.replace(spelt, tidy)
@@ -51,6 +55,10 @@ class Column:
             ~pl.lit(readable), "is {text!r}, which is not an outcome. Write 1 or 0, true or false, yes or no"
         )
         return (values == 1).fill_null(False)
+
+    def outcomes(self) -> pl.Series:
+        """As `booleans`, with null for an empty cell."""
+        return self.booleans(optional=True).set(self._is_missing(), None)
 
     def steps(self) -> pl.Series:
         steps = self.text.str.extract(r"^(\d+)(?:[.,]00?)?$").cast(pl.Int64, strict=False)

@@ -1,26 +1,52 @@
 """Chat-message logs as episodes: each assistant message is a step."""
 
-import json
 import re
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from ...common.json_files import Record
 from ...common.sources import Source
+from ..jsonl import describe
 from ..reply import CONF, END_CONF, parse_reply
+from .chat_text import as_messages, is_cut, message_text, role_of, spoken_blocks
+from .columns import ColumnNames
 
 MESSAGES = ("messages", "traj", "trajectory", "conversation")
+NAME_THE_OUTCOME = "Name it with --column success=KEY, or join it on from a second file with --outcomes FILE."
 
-_REASONING_BLOCKS = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_TAG = re.compile(r"<(/?)think(?:ing)?>")
 _CONFIDENCE_TAG = re.compile(r"<conf(?:idence)?>([^<]*)(</conf(?:idence)?>)?", re.IGNORECASE)
 _FRACTION = re.compile(r"\s*(0?[.,]\d*[1-9]\d*|1[.,]0+)\s*")
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Conversations:
+    """A file's whole episodes, each as a chat or with the keys of an episode file."""
+
+    source: Source
+    records: Iterator[tuple[int, Record]]
+    notes: list[str] = field(default_factory=list)  # It is complete once the records have been read.
+
+
+def validated(model: type[Model], value: Any, source: Source, number: int) -> Model:
+    """A record of another tool's format, checked against the parts of that format which we read."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise source.error(number, describe(error)) from None
 
 
 def is_chat(record: Record) -> bool:
     return not isinstance(record.get("steps"), list) and any(key in record for key in MESSAGES)
 
 
-def chat_as_record(chat: Record, source: Source, number: int) -> Record:
+def chat_as_record(chat: Record, source: Source, number: int, names: ColumnNames) -> Record:
     """The same attempt with the keys of an episode file.
 
     A step whose confidence is there but can't be read has that text under `unreadable`.
@@ -30,28 +56,36 @@ def chat_as_record(chat: Record, source: Source, number: int) -> Record:
         "task_id": _first_given(chat, "task_id", default=""),
         "attempt": _first_given(chat, "attempt", "trial", default=number),
     }
-    if outcome is None and chat.get("error"):
-        return identity | {"error": chat["error"]}
-    messages = next(chat[key] for key in MESSAGES if key in chat)
-    if not isinstance(messages, list) or not all(isinstance(m, dict) and "role" in m for m in messages):
-        raise source.error(number, "the messages should be a list of objects, each with a `role`.")
+    error, messages = chat.get("error"), next(chat[key] for key in MESSAGES if key in chat)
+    if outcome is None and error and not (names.joined and messages):
+        return identity | {"error": error}
+    if names.joined and outcome not in (0, 1):
+        outcome, error = False, None  # The second file settles both.
+    messages = as_messages(messages, source, number)
     if outcome is None and not chat.get("withheld"):
-        raise source.error(number, "there is no `success` or `reward`. Name it with --column success=KEY.")
+        raise source.error(number, f"there is no `success` or `reward`. {NAME_THE_OUTCOME}")
     steps, seen = [], []
     for message in messages:
-        role = str(message["role"]).strip().lower()
+        role = role_of(message)
         if role == "assistant":
-            step = {"observation": "\n".join(seen), "action": _text(message)}
+            step = {
+                "observation": "\n".join(seen),
+                "action": message_text(message),
+                "reply_cut": is_cut(message),
+            }
             steps.append(step | _confidence(message, source, number))
             seen = []
         elif role not in ("system", "developer"):
-            seen.append(_text(message))
+            seen.append(message_text(message))
+    if steps and "confidence" in names.given and chat.get("confidence") is not None:
+        steps[-1] |= {"confidence": chat["confidence"], "unreadable": ""}
     model = chat.get("model")
     return identity | {
         "success": False if outcome is None else outcome,
         "steps": steps,
         "withheld": chat.get("withheld") or False,
-        "error": chat.get("error"),
+        "truncated": chat.get("truncated") is True,
+        "error": error,
         "provenance": {"model": model, "prompt": ""} if isinstance(model, str) else None,
     }
 
@@ -80,7 +114,7 @@ def _confidence(message: Record, source: Source, number: int) -> Record:
 
 def _final_answer(message: Record) -> str:
     """The message's own words, without its reasoning and its tool calls."""
-    blocks = [block.get("text") if isinstance(block, dict) else block for block in _content(message)]
+    blocks = [block.get("text") if isinstance(block, dict) else block for block in spoken_blocks(message)]
     text = "\n".join(block for block in blocks if isinstance(block, str))
     answer, position, reasoning = "", 0, False
     for tag in _REASONING_TAG.finditer(text):
@@ -90,31 +124,3 @@ def _final_answer(message: Record) -> str:
             answer = "" if closes else answer + text[position : tag.start()]
         position, reasoning = tag.end(), not closes
     return answer if reasoning else answer + text[position:]
-
-
-def _content(message: Record) -> list[Any]:
-    """The blocks of a message, less those that hold reasoning."""
-    return [
-        block
-        for block in _listed(message.get("content") or [])
-        if not (isinstance(block, dict) and (block.get("type") in _REASONING_BLOCKS or block.get("thought")))
-    ]
-
-
-def _text(message: Record) -> str:
-    parts = [*_content(message), *_listed(message.get("tool_calls") or [])]
-    return "\n".join(map(_part, parts))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _part(part: Any) -> str:
-    match part:
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"function": {"name": name, "arguments": arguments}}:
-            return f"{name}({_part(arguments)})"
-        case _:
-            return json.dumps(part, ensure_ascii=False)

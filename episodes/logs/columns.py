@@ -2,19 +2,27 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from ...common.errors import InputError, did_you_mean
 
 NO_COLUMN = "none"  # `--column task_id=none` says that the file has no such column.
 SCORE_PREFIX = re.compile(r"scores?[_.: ](?=.)", re.IGNORECASE)
 TEXT_COLUMNS = ("observation", "action")
+OTHER_OUTCOME_NAMES = ("reward", "outcome")  # These count only in a file of outcomes.
+_ID = re.compile(r"(?i:(?:^|[\W_])(?:uu)?id)$|[a-z]I[dD]$")
 
 
 def plain_name(name: str) -> str:
     """`Task ID`, `task-id` and `taskId` are all one name."""
     return re.sub(r"[\W_]", "", name).casefold()
+
+
+def is_id(name: str) -> bool:
+    """True for `id`, `trace_id` and `sessionId`, and false for `valid`."""
+    return bool(_ID.search(name))
 
 
 def _numbered(*nouns: str) -> set[str]:
@@ -51,6 +59,7 @@ class ColumnNames:
     given: Mapping[str, str]  # From our name to the file's.
     by: str | None = None
     scores: tuple[str, ...] = ()
+    joined: bool = False  # Outcomes come from a second file, so the log needs none, and its ids matter.
 
     def __post_init__(self) -> None:
         for name in self.given:
@@ -65,9 +74,16 @@ class ColumnNames:
 
     def is_known(self, column: str) -> bool:
         name = plain_name(column)
+        if self.joined and (is_id(column) or name in OTHER_OUTCOME_NAMES):
+            return True
         return name in self.claimed or any(
             name == plain_name(ours) or name in usual for ours, usual in USUAL_NAMES.items()
         )
+
+    def within(self, header: Sequence[str]) -> Self:
+        """Without the names that were given for columns which this header lacks."""
+        kept = [ours for ours in self.given if self.is_absent(ours) or self.matches(ours, header)]
+        return replace(self, given={ours: self.given[ours] for ours in kept})
 
     def is_absent(self, ours: str) -> bool:
         """Whether the user said that the file has no such column."""

@@ -2,7 +2,8 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
+from functools import cache
 from math import nan
 from typing import NamedTuple
 
@@ -11,10 +12,9 @@ import polars as pl
 
 from ...common.digests import short_digest
 from ...common.json_files import Record
-from ...common.sources import Source
 from ..jsonl import as_episode
 from ..records import Episode, LostEpisode, Provenance, ScoreKind
-from .chat import chat_as_record, is_chat
+from .chat import Conversations, chat_as_record, is_chat
 from .columns import NO_COLUMN, ColumnNames
 from .log import (
     LOST_SCHEMA,
@@ -26,6 +26,7 @@ from .log import (
     refuse_reserved,
     score_column,
 )
+from .outcomes import join_outcomes
 from .table import StepTable
 from .tasks import find_tasks
 
@@ -39,6 +40,7 @@ _EPISODE_SCHEMA = {
     "crashed": pl.Boolean,
     "steps": pl.Int64,
 }
+_NO_OUTCOME = pl.col("success").is_null()
 _LONGEST_LABEL = 100  # Longer text is compared by its digest, which takes less memory.
 
 
@@ -49,40 +51,46 @@ class LogEntry(NamedTuple):
     unreadable: list[str]  # The confidence tags of a chat that hold no percentage.
 
 
-def entries(
-    source: Source, records: Iterable[tuple[int, Record]], columns: Mapping[str, str]
-) -> Iterator[LogEntry]:
+def entries(found: Conversations, names: ColumnNames) -> Iterator[LogEntry]:
     """Each record as an episode. A chat with no task gets an empty id, and one with no attempt its line."""
-    for line, record in records:
-        for ours, theirs in columns.items():
+    source = found.source
+    for line, record in found.records:
+        for ours, theirs in names.given.items():
             if theirs in record:
                 record[ours] = record[theirs]
             elif theirs == NO_COLUMN:
                 record.pop(ours, None)
-            elif not record.get("error"):
+            elif not (record.get("error") or names.joined):
                 raise source.error(line, f"there is no key {theirs!r}. Check its spelling in --column.")
         keyed, unreadable = record, []
         if is_chat(record):
-            keyed = chat_as_record(record, source, line)
+            keyed = chat_as_record(record, source, line, names)
             unreadable = [step["unreadable"] for step in keyed.get("steps", ()) if step.get("unreadable")]
         elif record.get("error") and "steps" not in record:
             keyed = {"task_id": "", "attempt": line} | record
+        elif names.joined:
+            keyed = {"task_id": "", "attempt": line} | record | {"success": record.get("success") == 1}
         yield LogEntry(line, record, as_episode(keyed, source, line), unreadable)
 
 
-def flatten(source: Source, found: Iterable[LogEntry], names: ColumnNames) -> Log:
+def flatten(found: Conversations, names: ColumnNames, outcomes: StepTable | None = None) -> Log:
     """Turn episodes into a row for each step, keeping none of their text."""
+    source, is_known = found.source, cache(names.is_known)
     episodes, lost = [], []
+    ids: list[tuple[int, Record]] = []
     unnamed: list[tuple[int, Record]] = []
     steps = _StepColumns()
     declared: dict[str, ScoreKind] = {}
     provenances: dict[str, Provenance] = {}  # They are keyed by repr, since `sampling` can't be hashed.
     first_unreadable = first_crash = None
     only_chats = True
-    for line, record, episode, unreadable in found:
+    for line, record, episode, unreadable in entries(found, names):
+        if outcomes:
+            labels = {key: value for key, value in record.items() if isinstance(value, str | int | float)}
+            ids.append((line, {key: value for key, value in labels.items() if is_known(key)}))
         group = _group(record, names.by) if names.by else ""
         if isinstance(episode, LostEpisode) or not episode.steps:
-            lost.append((group, episode.task_id or None))
+            lost.append((line, group, episode.task_id or None))
             continue
         if group is None:
             raise source.error(
@@ -106,7 +114,7 @@ def flatten(source: Source, found: Iterable[LogEntry], names: ColumnNames) -> Lo
         steps.add(episode)
         check_row_count(len(steps.stated), source)
 
-    notes = [first_crash] if first_crash else []
+    notes = [*found.notes, *([first_crash] if first_crash else [])]
     nothing_stated = np.isnan(steps.stated).all()
     if first_unreadable:
         line, tag = first_unreadable
@@ -116,7 +124,12 @@ def flatten(source: Source, found: Iterable[LogEntry], names: ColumnNames) -> Lo
         notes.append(f"At {source.unit} {line}, {fault}")
 
     frame = pl.DataFrame(episodes, _EPISODE_SCHEMA, orient="row")
-    if unnamed and len(unnamed) == len(episodes):
+    lost_rows = pl.DataFrame(lost, {"line": pl.Int64, **LOST_SCHEMA}, orient="row")
+    if outcomes:
+        joined = join_outcomes(StepTable.from_records(source, ids, names, is_known), outcomes, notes)
+        frame = _with_outcomes(frame, joined)
+        lost_rows = lost_rows.update(joined.drop("success"), on="line")
+    if unnamed and frame["task_id"].is_null().all():
         table = StepTable.from_records(source, unnamed, names, keep=lambda _: True)
         if (task_ids := find_tasks(table, frame["group"], notes)) is not None:
             frame = frame.with_columns(task_id=task_ids)
@@ -136,8 +149,15 @@ def flatten(source: Source, found: Iterable[LogEntry], names: ColumnNames) -> Lo
             raise source.error(
                 row["line"], f"score {name!r} is outside 0 to 1, though `score_kinds` calls it a probability."
             )
-    lost_rows = pl.DataFrame(lost, LOST_SCHEMA, orient="row")
-    return Log(source, rows, kinds, tuple(provenances.values()), lost_rows, tuple(notes))
+    lost_rows = pl.concat(each.select(*LOST_SCHEMA) for each in (lost_rows, frame.filter(_NO_OUTCOME)))
+    return Log(source, rows.filter(~_NO_OUTCOME), kinds, tuple(provenances.values()), lost_rows, tuple(notes))
+
+
+def _with_outcomes(episodes: pl.DataFrame, joined: pl.DataFrame) -> pl.DataFrame:
+    """An episode that the second file leaves out has no outcome, unless it crashed or a gate stopped it."""
+    episodes = episodes.with_columns(success=pl.when(pl.col("withheld") | pl.col("crashed")).then(False))
+    episodes = episodes.update(joined, on="line", maintain_order="left")
+    return episodes.with_columns(pl.col("crashed") & ~pl.col("success").fill_null(False))
 
 
 class _StepColumns:

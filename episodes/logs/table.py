@@ -1,7 +1,7 @@
-"""Loading the needed columns of a table with a row a step: CSV, TSV, Parquet, or flat JSON records."""
+"""Loading the needed columns of a table with a row a step: CSV, TSV, Excel, Parquet, or flat JSON records."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import Self
 import polars as pl
 
 from ...common.errors import InputError
-from ...common.json_files import Record
-from ...common.sources import COMPRESSED, Source, read_bytes
-from ...common.tables import read_table
+from ...common.json_files import JSON_SUFFIXES, Record
+from ...common.sources import COMPRESSED, Source, format_suffix, read_bytes
+from ...common.tables import TABLE_SUFFIXES, NumberedRows, read_table
+from ...common.workbooks import WORKBOOK_SUFFIXES, read_workbook
 from .cells import Column
 from .columns import TEXT_COLUMNS, USUAL_NAMES, ColumnNames, plain_name
 from .log import check_row_count
@@ -28,8 +29,33 @@ class StepTable:
     names: ColumnNames
 
     @classmethod
-    def from_delimited(cls, path: Path, names: ColumnNames, text_lines: set[int] | None) -> Self:
-        header, rows = read_table(path, names.is_known)
+    def from_file(cls, path: Path, names: ColumnNames, text_lines: set[int] | None = None) -> Self | None:
+        """None unless the file's name says that it is a table. JSON may hold a table or whole episodes."""
+        suffix = format_suffix(path)
+        if suffix in (*TABLE_SUFFIXES, ".tab", ".txt"):
+            return cls._from_rows(Source(path), *read_table(path, names.is_known), names, text_lines)
+        if suffix in WORKBOOK_SUFFIXES:
+            return cls._from_rows(
+                Source(path, "row"), *read_workbook(path, names.is_known), names, text_lines
+            )
+        if suffix in (".parquet", ".pq"):
+            return cls._from_parquet(path, names, text_lines)
+        if suffix not in JSON_SUFFIXES:
+            raise InputError(
+                f"Can't tell the format of {path} from its name. Save it as .jsonl, .json, .csv, .tsv, .xlsx or "
+                ".parquet, with or without .gz, .bz2, .xz or .zst."
+            )
+        return None
+
+    @classmethod
+    def _from_rows(
+        cls,
+        source: Source,
+        header: list[str],
+        rows: NumberedRows,
+        names: ColumnNames,
+        text_lines: set[int] | None,
+    ) -> Self:
         if text_lines is not None:
             rows = (row for row in rows if row[0] in text_lines)
         keep = names.needed(header, text=text_lines is not None)
@@ -42,12 +68,12 @@ class StepTable:
                 cells += row if len(places) == len(header) else [row[place] for place in places]
             columns = {str(place): cells[offset :: len(places)] for offset, place in enumerate(places)}
             batches.append(_frame(lines, columns))
-            check_row_count(count := count + len(lines), Source(path))
+            check_row_count(count := count + len(lines), source)
             if len(lines) < _BATCH_ROWS:
-                return cls(Source(path), header, pl.concat(batches), names)
+                return cls(source, header, pl.concat(batches), names)
 
     @classmethod
-    def from_parquet(cls, path: Path, names: ColumnNames, text_lines: set[int] | None) -> Self:
+    def _from_parquet(cls, path: Path, names: ColumnNames, text_lines: set[int] | None) -> Self:
         source = Source(path, "row")
         try:
             content = read_bytes(path) if path.suffix.lower() in COMPRESSED else path.resolve()
@@ -91,6 +117,13 @@ class StepTable:
         header = sorted(keys)
         places = {f".{key}": str(index) for index, key in enumerate(header) if keep(key)}
         return cls(source, header, pl.concat(batches, how="diagonal").rename(places), names)
+
+    def with_column(self, ours: str, values: pl.Series) -> Self:
+        """The table with these values under one of our names, in place of any column that had it."""
+        header = [*self.header] if ours in self.header else [*self.header, ours]
+        rows = self.rows.with_columns(values.alias(str(header.index(ours))))
+        given = {name: theirs for name, theirs in self.names.given.items() if name != ours}
+        return replace(self, header=header, rows=rows, names=replace(self.names, given=given))
 
     def column(self, index: int) -> Column:
         text = pl.col(str(index)).cast(pl.String).str.strip_chars().fill_null("")

@@ -1,16 +1,22 @@
 """A table's columns as a log's rows."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from ..records import Provenance, ScoreKind
 from .columns import SCORE_PREFIX, plain_name
-from .log import STATED, Log, guess_kind, refuse_reserved, score_column
+from .log import LOST_SCHEMA, STATED, Log, guess_kind, refuse_reserved, score_column
+from .outcomes import join_outcomes
 from .table import StepTable
 from .tasks import check_rows_are_attempts, find_tasks, note_other_name
 
 
-def table_as_log(table: StepTable) -> Log:
+def table_as_log(table: StepTable, outcomes: StepTable | None = None) -> Log:
     notes: list[str] = []
+    lost = pl.DataFrame(schema=LOST_SCHEMA)
+    if outcomes:
+        table, lost = _with_outcomes(table, outcomes, notes)
     rows = _episodes(table, notes)
     scores = _other_scores(table, notes)
     kinds = {name: guess_kind(values) for name, values in scores.items()}
@@ -20,7 +26,30 @@ def table_as_log(table: StepTable) -> Log:
         scores = {STATED: confidence.confidences()} | scores
         kinds = {STATED: ScoreKind()} | kinds
     rows = rows.with_columns(values.alias(score_column(name)) for name, values in scores.items())
-    return Log(table.source, rows, kinds, _provenances(table), notes=tuple(notes))
+    return Log(table.source, rows, kinds, _provenances(table), lost, tuple(notes))
+
+
+def _with_outcomes(table: StepTable, outcomes: StepTable, notes: list[str]) -> tuple[StepTable, pl.DataFrame]:
+    """The rows that get an outcome, and the episodes that are lost for want of one."""
+    step, withheld, by = table.find("step"), table.find("withheld"), table.names.by
+    joined = join_outcomes(table, outcomes, notes, step.steps() if step else None)
+    table = replace(table, names=table.names.within(table.header))
+    if "task_id" in joined.columns:
+        table = table.with_column("task_id", joined["task_id"])
+    if step and not table.find("attempt"):
+        table = table.with_column("attempt", joined["key"])
+    task = table.find("task_id")
+    joined = joined.with_columns(
+        group=table.need(by).labels() if by else pl.lit(""),
+        task_id=task.tidied().replace("", None) if task else pl.lit(None, pl.String),
+        stopped=withheld.booleans(optional=True) if withheld else False,
+    )
+    # An episode that a gate stopped has no outcome to find.
+    success = pl.coalesce("success", pl.when(pl.col("stopped").any().over("key")).then(False))
+    joined = joined.with_columns(success)
+    lost = joined.filter(pl.col("success").is_null(), "starts").select(*LOST_SCHEMA)
+    table = table.with_column("success", joined["success"])
+    return replace(table, rows=table.rows.filter(joined["success"].is_not_null())), lost
 
 
 def _episodes(table: StepTable, notes: list[str]) -> pl.DataFrame:
