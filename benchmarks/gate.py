@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.evaluation import STEPS_A_TASK, hundred_aurocs, run, write
-from foresay.gate.gate import Guarantee
-from tests.evaluation.simulate import fitted_gates, simulate
+from foresay.gate.gate import EarlyStop, Guarantee
+from tests.evaluation.simulate import fitted_early_stops, fitted_gates, simulate
 
 GUARANTEE = Guarantee(max_risk=0.2, delta=0.1)
 AGENTS = {
@@ -20,6 +20,15 @@ AGENTS = {
     "150 tasks x 4 attempts": {"tasks": 150},
     "600 tasks x 1 attempt": {"tasks": 600, "attempts": 1},
 }
+AIM = EarlyStop(keep_successes=0.9, delta=0.1)
+STOPPED_AGENTS = {
+    "100 tasks x 4 attempts": {"tasks": 100},
+    "300 tasks x 4 attempts": {"tasks": 300},
+    "the same, a task's attempts all alike": {"tasks": 300, "alike": True},
+    "the same, a weaker score": {"tasks": 300, "clue": 0.12},
+    "300 tasks x 1 attempt": {"tasks": 300, "attempts": 1},
+    "1,000 tasks x 4 attempts": {"tasks": 1000},
+}
 
 
 def promise(trials: int) -> None:
@@ -27,6 +36,15 @@ def promise(trials: int) -> None:
     for name, agent in AGENTS.items():
         risk, coverage = fitted_gates(GUARANTEE, trials, population=100_000, **agent)
         print(f"| {name} | {(risk > GUARANTEE.max_risk).mean():.1%} | {coverage.mean():.0%} |", flush=True)
+
+
+def early_stops(trials: int) -> None:
+    print("| fitted on | promise broken | successes kept | tokens saved | by a step limit |")
+    print("|---|---|---|---|---|")
+    for name, agent in STOPPED_AGENTS.items():
+        kept, saved, by_a_limit = fitted_early_stops(AIM, trials, population=10_000, **agent)
+        figures = (kept < AIM.keep_successes, kept, saved, by_a_limit)
+        print(f"| {name} | {' | '.join(f'{each.mean():.1%}' for each in figures)} |", flush=True)
 
 
 def speed(steps: int) -> None:
@@ -40,8 +58,10 @@ def speed(steps: int) -> None:
             ("fit", validation, "--out", gate, "--max-risk", 0.2, "--error-cost", 3, "--handoff-cost", 1),
             ("apply", gate, test),
             ("audit", gate, test),
+            ("fit --keep-successes 0.9", validation, "--out", gate),
+            ("apply", gate, test),
         ):
-            seconds, memory = run("gate", command, *arguments)
+            seconds, memory = run("gate", *command.split(), *arguments)
             print(
                 f"| {command} | {len(rows):,} | {seconds:.1f} | {seconds / reference:.2f} | {memory:,.0f} |"
             )
@@ -53,5 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1_000_000)
     options = parser.parse_args()
     promise(options.trials)
+    print()
+    early_stops(options.trials // 4)
     print()
     speed(options.steps)

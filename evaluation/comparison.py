@@ -91,6 +91,17 @@ def paired_difference(reference: str, name: str, estimators: Mapping[str, RunAnd
     return Difference(name, reference, len(shared), success_rate, estimates(windows), note)
 
 
+def less_depth(run: Run, score: str) -> Estimates:
+    """The score's Brier score and AUROC less those of depth alone, on the steps that have the score."""
+    depth = run.baselines_beside(score)["depth"]
+    return estimates(
+        {
+            window: {metric: difference(ours[metric], depth[window][metric]) for metric in ("brier", "auroc")}
+            for window, ours in run.scores[score].items()
+        }
+    )
+
+
 def _same_steps(first: Run, second: Run) -> bool:
     """Whether two runs score the very same episodes, as when one file is scored by two methods."""
     steps = pl.col("task_id", "attempt", "step", "success")

@@ -1,6 +1,7 @@
 """From files of episodes to the protocol's figures, verdicts and paired differences."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 
 from ..common.errors import InputError
@@ -8,7 +9,8 @@ from ..common.outputs import check_output
 from ..common.sources import AnyPath
 from ..episodes.logs.log import Log
 from ..episodes.read import read_log
-from .comparison import RunAndScore, paired_difference, pairs_to_compare
+from .choosing import choosing
+from .comparison import RunAndScore, less_depth, paired_difference, pairs_to_compare
 from .protocol import estimates
 from .report.section import Section
 from .result import Evaluation, RunResult
@@ -22,6 +24,7 @@ def evaluate(
     *paths: AnyPath,
     by: str | None = None,
     columns: Mapping[str, str] | None = None,
+    outcomes: AnyPath | Sequence[AnyPath] | None = None,
     scores: Sequence[str] = (),
     report: AnyPath | None = None,
     resamples: int = 1000,
@@ -34,6 +37,7 @@ def evaluate(
         *paths: Episode files, tables, chat logs or runs' folders. Later ones are compared with earlier ones.
         by: A column or key. Each of its values is judged as a run of its own.
         columns: The file's names for ours, such as `{"success": "won"}`.
+        outcomes: A second file for each path, whose outcomes are joined on by id.
         scores: Further columns of a table to judge as scores.
         report: An HTML file to write. It replaces nothing but an earlier report that nobody has changed.
         resamples: How many bootstrap resamples of the tasks lie behind each interval.
@@ -46,7 +50,10 @@ def evaluate(
     if report is not None:
         check_output(report, "report")
     labels = file_labels(inputs)
-    logs = [read_log(path, by=by, columns=columns, scores=scores) for path in inputs]
+    logs = [
+        read_log(path, by=by, columns=columns, scores=scores, outcomes=joined)
+        for path, joined in zip(inputs, _outcomes_for_each(inputs, outcomes), strict=True)
+    ]
     runs = [
         run
         for log, label in zip(logs, labels, strict=True)
@@ -71,7 +78,7 @@ def evaluate(
     result = Evaluation(
         estimators={name: estimates(run.scores[score]) for name, (run, score) in scored.items()},
         verdicts={name: verdict(run, score) for name, (run, score) in scored.items()},
-        runs={run.label: _result(run, scored) for run in runs},
+        runs={run.label: _result(run, scored, columns) for run in runs},
         differences=tuple(paired_difference(reference, name, named) for reference, name in pairs),
         notes=tuple(notes),
         resamples=resamples,
@@ -83,6 +90,18 @@ def evaluate(
 
         write_report(Path(report), result, runs, columns, sections(result) if sections else ())
     return result
+
+
+def _outcomes_for_each(
+    inputs: Sequence[Path], outcomes: AnyPath | Sequence[AnyPath] | None
+) -> Sequence[AnyPath | None]:
+    """Two agents' logs share their ids, so one file for both would give one agent the other's outcomes."""
+    files = [outcomes] if isinstance(outcomes, str | PathLike) else list(outcomes or ())
+    if files and len(files) != len(inputs):
+        raise InputError(
+            f"Give --outcomes once for each input, in the same order. That is {len(inputs)} in all, not {len(files)}."
+        )
+    return files or [None] * len(inputs)
 
 
 def _named(runs: Sequence[Run], grouped: bool) -> dict[str, RunAndScore]:
@@ -97,7 +116,7 @@ def _named(runs: Sequence[Run], grouped: bool) -> dict[str, RunAndScore]:
     return {name(run, score): (run, score) for run in runs for score in run.log.kinds or [None]}
 
 
-def _result(run: Run, scored: Mapping[str, tuple[Run, str]]) -> RunResult:
+def _result(run: Run, scored: Mapping[str, tuple[Run, str]], columns: Mapping[str, str] | None) -> RunResult:
     log = run.log
     estimators = {name: score for name, (its_run, score) in scored.items() if its_run is run}
     own_baselines = {
@@ -120,6 +139,8 @@ def _result(run: Run, scored: Mapping[str, tuple[Run, str]]) -> RunResult:
         prompts_cut=int(log.rows["prompt_cut"].sum()),
         replies_cut=int(log.rows["reply_cut"].sum()),
         success_if_lost_failed=int(log.success[log.starts].sum()) / (len(log.starts) + run.lost),
+        less_depth={name: less_depth(run, score) for name, score in estimators.items()},
+        choosing=choosing(run, run.main_score, columns) if run.main_score else None,
     )
 
 

@@ -22,7 +22,14 @@ Estimates = dict[str, dict[str, Estimate]]  # Keyed by window, then by metric.
 AUROCS = ("auroc", "auroc_between_task", "auroc_within_task", "auroc_depth_matched")
 SELECTION = ("aurc", "top10_success", "top10_lift", "top25_success", "top25_lift", "triage_success")
 CALIBRATION = (
-    *("brier", "brier_reliability", "brier_resolution", "brier_uncertainty", "brier_within_bins"),
+    *(
+        "brier",
+        "brier_skill",
+        "brier_reliability",
+        "brier_resolution",
+        "brier_uncertainty",
+        "brier_within_bins",
+    ),
     *("log_loss", "ece", "ece_if_calibrated", "smooth_ece", "mean_confidence", "overconfidence"),
     *("etcu", "etcu_0.1", "etcu_0.5", "etcu_0.9"),
 )
@@ -176,12 +183,19 @@ def _selection(pooled: Ranking, task_levels: Ints, steps: Steps) -> Measures:
     return measures | {"triage_success": tasks.measure(partial(Tally.top_success, share=0.5))}
 
 
+def _brier_skill(brier: Floats, steps: Steps) -> Measure:
+    rate = steps.draws.mean(steps.success)
+    best_constant = rate * (1 - rate)
+    return 1 - ratio(brier, best_constant) if best_constant[0] else "every step has the same outcome"
+
+
 def _calibration(confidence: Floats, steps: Steps) -> Measures:
     draws, success = steps.draws, steps.success
     bins = Bins.of(confidence, success, draws)
     brier = draws.mean(squared_errors(confidence, success))
     return {
         "brier": brier,
+        "brier_skill": _brier_skill(brier, steps),
         "brier_reliability": bins.reliability(),
         "brier_resolution": bins.resolution(),
         "brier_uncertainty": bins.uncertainty(),

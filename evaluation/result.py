@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Any
 
+from .benefit import Benefit
 from .comparison import Difference
 from .protocol import Estimates
 from .resampling import Estimate
@@ -30,6 +31,8 @@ class RunResult:
     prompts_cut: int  # Steps whose prompt was shortened to fit the context.
     replies_cut: int  # Steps whose reply was ended by its token limit.
     success_if_lost_failed: float
+    less_depth: Mapping[str, Estimates]  # Each estimator's paired difference from depth alone.
+    choosing: Benefit | None  # The gain from choosing among attempts by the first readable score.
 
 
 @dataclass(frozen=True)

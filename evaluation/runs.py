@@ -50,6 +50,11 @@ class Run:
         return ~np.isnan(self.log.score(score))
 
     @cached_property
+    def main_score(self) -> str | None:
+        """The first score that can be read at some step. That is the stated confidence, if there is one."""
+        return next((score for score in self.log.kinds if self.has_score(score).any()), None)
+
+    @cached_property
     def baselines(self) -> dict[str, dict[str, Measures]]:
         """The baselines on the steps that have the run's first readable score, or on all steps if it has none."""
         return measure_baselines(self.steps, self._baseline_steps)
@@ -58,7 +63,12 @@ class Run:
         """The baselines on the very steps that have this score."""
         if not self.needs_own_baselines(score):
             return self.baselines
-        return measure_baselines(self.steps, self.has_score(score))
+        return self._own_baselines[score]
+
+    @cached_property
+    def _own_baselines(self) -> dict[str, dict[str, dict[str, Measures]]]:
+        scores = filter(self.needs_own_baselines, self.log.kinds)
+        return {score: measure_baselines(self.steps, self.has_score(score)) for score in scores}
 
     def needs_own_baselines(self, score: str) -> bool:
         scored = self.has_score(score)
@@ -66,8 +76,7 @@ class Run:
 
     @cached_property
     def _baseline_steps(self) -> Bools:
-        scored = (self.has_score(score) for score in self.log.kinds)
-        return next((steps for steps in scored if steps.any()), np.ones(len(self.log.rows), dtype=bool))
+        return self.has_score(self.main_score) if self.main_score else np.ones(len(self.log.rows), dtype=bool)
 
     @property
     def success_draws(self) -> Floats:

@@ -1,5 +1,6 @@
 """What the intervals allow one to say about a score, in plain words and with the size of each effect."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,6 +65,35 @@ def verdict(run: Run, score: str) -> Verdict:
         advice=_advice(run, one_attempt, comparable),
         backwards=any(ranking.below(CHANCE) for ranking in rankings),
     )
+
+
+def against_baselines(leads: Mapping[str, Estimate]) -> tuple[Finding, str]:
+    """Whether a use of the score pays, from its paired lead over each baseline, and that in words."""
+    standings: dict[str, list[str]] = {"is ahead of": [], "is not shown to beat": [], "is behind": []}
+    for name, lead in leads.items():
+        if lead.value is not None and lead.low is not None:
+            standing = (
+                "is ahead of" if lead.above(0) else "is behind" if lead.below(0) else "is not shown to beat"
+            )
+            standings[standing].append(f"{name} ({_in_points(lead)})")
+    clauses = [f"{standing} {_listed(names)}" for standing, names in standings.items() if names]
+    if not clauses:
+        return "can't tell", "Whether it pays can't be told from so few tasks."
+    comparison = " ".join(f"It {clause}." for clause in clauses)
+    if standings["is behind"]:
+        return "not shown", f"{comparison} So it doesn't pay here."
+    if standings["is not shown to beat"]:
+        return "not shown", f"{comparison} So it is not shown to pay."
+    return "yes", f"{comparison} So it pays."
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _in_points(lead: Estimate) -> str:
+    value, low, high = (100 * (each or 0.0) for each in (lead.value, lead.low, lead.high))
+    return f"{value:+.1f} points [{low:.1f}, {high:.1f}]"
 
 
 def _over_all_steps(pooled: Estimate, depth: Estimate, beyond_depth: bool, knows_tasks: bool) -> str:

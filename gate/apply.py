@@ -9,15 +9,16 @@ from ..common.sources import AnyPath
 from ..evaluation.resampling import Estimate
 from ..evaluation.result import FORMAT, as_json
 from .fit import read_scored
-from .gate import Costs, Gate
+from .gate import Costs, Gate, Threshold
 from .replay import UNKNOWN, GateReplay
+from .savings import Savings, savings_of
 
 COSTS = ("gate", "always_act", "never_act", "saved_on_always", "saved_on_never")
 
 
 @dataclass(frozen=True)
 class Applied:
-    threshold: float | None
+    threshold: Threshold
     episodes: int
     lost: int
     passed: int
@@ -31,6 +32,7 @@ class Applied:
     risk_if_lost_failed: Estimate  # The same, if every lost episode had been let through and had failed.
     risk_with_no_gate: Estimate
     cost: Mapping[str, Estimate]  # The mean for an episode.
+    savings: Savings | None  # Only a gate that stops early has them.
     notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -45,6 +47,7 @@ def apply_gate(
     handoff_cost: float | None = None,
     step_cost: float | None = None,
     columns: Mapping[str, str] | None = None,
+    outcomes: AnyPath | None = None,
     seed: int = 0,
 ) -> Applied:
     """Replay episodes through a gate, and give its coverage, risk, handoffs and cost.
@@ -56,15 +59,17 @@ def apply_gate(
         handoff_cost: The cost of an episode that is withheld.
         step_cost: The cost of each action run in a failed or withheld episode.
         columns: The file's names for ours, such as `{"success": "won"}`.
+        outcomes: A second file, whose outcomes are joined on by id.
         seed: Seeds the bootstrap.
     """
     gate = gate if isinstance(gate, Gate) else Gate.load(gate)
     costs = Costs.given(error_cost, handoff_cost, step_cost) or gate.costs
-    replay, notes = checked_replay(gate, path, columns, seed)
+    replay, notes = checked_replay(gate, path, columns, outcomes, seed)
     log, ran, passed = replay.log, replay.ran(gate.threshold), replay.passed(gate.threshold)
     first_withheld = (log.starts + replay.total(ran).astype(int))[~passed]
-    # Where steps are missing, the gate stops at the first of them.
-    handoffs = sorted(Counter(log.expected_step[first_withheld].tolist()).items())
+    # Where steps are missing, a single threshold withholds at the first of them.
+    step = log.step if isinstance(gate.threshold, tuple) else log.expected_step
+    handoffs = sorted(Counter(step[first_withheld].tolist()).items())
     headline = replay.headline(gate.threshold)
     ungated = Estimate.of_share(replay.draws, ~replay.success)
     return Applied(
@@ -82,15 +87,16 @@ def apply_gate(
         risk_if_lost_failed=replay.risk_if_lost_failed(gate.threshold),
         risk_with_no_gate=Estimate.of(UNKNOWN) if replay.stopped_live.any() else ungated,
         cost=_costs(replay, gate.threshold, costs),
+        savings=savings_of(gate, replay),
         notes=notes,
     )
 
 
 def checked_replay(
-    gate: Gate, path: AnyPath, columns: Mapping[str, str] | None, seed: int
+    gate: Gate, path: AnyPath, columns: Mapping[str, str] | None, outcomes: AnyPath | None, seed: int
 ) -> tuple[GateReplay, tuple[str, ...]]:
     """Refuse a file that the gate doesn't hold for, and note what a reader should know of the rest."""
-    log = read_scored(path, gate.score, columns)
+    log = read_scored(path, gate.score, columns, outcomes)
     predicts = log.kinds[gate.score].predicts
     unchecked = [name for each in log.provenances or [None] for name in gate.check(each, predicts=predicts)]
     gate.check_unseen(log.task_ids)
@@ -101,12 +107,12 @@ def checked_replay(
             f"Not recorded in both gate and file, so not checked: {', '.join(dict.fromkeys(unchecked))}."
         )
     if len(log.lost):
+        notes.append(f"{len(log.lost):,} of the episodes were lost. {gate.counts_lost_as}.")
+    if replay.follows_a_gap.any():
         notes.append(
-            f"{len(log.lost):,} of the episodes were lost. The guarantee counts them as passed and failed."
-        )
-    if (log.step != log.expected_step).any():
-        notes.append(
-            "A step that the file lacks has no score, so it withholds if it is inside the gate's window."
+            "A step that the file lacks might have stopped its episode, so such a success counts as stopped."
+            if gate.early_stop
+            else "A step that the file lacks has no score, so it withholds if it is inside the gate's window."
         )
     if stopped := int(replay.stopped_live.sum()):
         notes.append(
@@ -115,7 +121,7 @@ def checked_replay(
     return replay, tuple(notes)
 
 
-def _costs(replay: GateReplay, threshold: float | None, costs: Costs | None) -> dict[str, Estimate]:
+def _costs(replay: GateReplay, threshold: Threshold, costs: Costs | None) -> dict[str, Estimate]:
     if costs is None:
         return dict.fromkeys(COSTS, Estimate.of("no costs were given"))
     charges = replay.charges(costs)

@@ -21,6 +21,7 @@ from ..evaluation.windows import WINDOWS
 from .apply import checked_replay
 from .gate import Gate
 from .replay import UNKNOWN, GateReplay
+from .savings import Savings, savings_of
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class SampledEpisode:
 @dataclass(frozen=True)
 class Audit:
     drift: Mapping[str, Drift]
-    promise_broken: bool  # The risk's whole interval, with lost episodes as failures, is above the maximum.
+    promise_broken: bool  # The whole interval of the promised figure is on the wrong side of the promise.
+    savings: Savings | None  # Only a gate that stops early has them.
     separation: Separation
     sample: tuple[SampledEpisode, ...]
     notes: tuple[str, ...]
@@ -74,6 +76,7 @@ def audit_gate(
     *,
     sample: int = 10,
     columns: Mapping[str, str] | None = None,
+    outcomes: AnyPath | None = None,
     seed: int = 0,
 ) -> Audit:
     """Check a gate in use: whether the data has drifted, what the gate separates, and what to review.
@@ -84,6 +87,7 @@ def audit_gate(
         out: A CSV file for the sample. It replaces nothing but an earlier sample that nobody has changed.
         sample: How many episodes to draw at random from the passed ones, and from the withheld ones.
         columns: The file's names for ours, such as `{"success": "won"}`.
+        outcomes: A second file, whose outcomes are joined on by id.
         seed: Seeds the bootstrap and the sample.
     """
     if sample < 0:
@@ -91,15 +95,20 @@ def audit_gate(
     if out is not None:
         check_output(out, "audit sample")
     gate = gate if isinstance(gate, Gate) else Gate.load(gate)
-    replay, notes = checked_replay(gate, path, columns, seed)
+    replay, notes = checked_replay(gate, path, columns, outcomes, seed)
     now = replay.headline(gate.threshold)
     worst_risk = replay.risk_if_lost_failed(gate.threshold)
     if len(replay.log.lost) or "risk_if_lost_failed" in gate.validation:
         now["risk_if_lost_failed"] = worst_risk
+    broken = gate.guarantee is not None and worst_risk.above(gate.guarantee.max_risk)
+    if saved := savings_of(gate, replay):
+        now["successes_kept"] = saved.rules["gate"].successes_kept
+        broken = now["successes_kept"].below(saved.keep_successes)
     fitted = {"risk_if_lost_failed": gate.validation.get("risk")} | gate.validation
     audit = Audit(
         drift={name: _drift(fitted.get(name), estimate) for name, estimate in now.items()},
-        promise_broken=gate.guarantee is not None and worst_risk.above(gate.guarantee.max_risk),
+        promise_broken=broken,
+        savings=saved,
         separation=_separation(replay, replay.passed(gate.threshold)),
         sample=_sample(replay, gate, sample, columns),
         notes=notes,

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import polars as pl
 
 from ..episodes.logs.log import Log
 from ..evaluation.resampling import Bools, Draws, Estimate, Floats, totals
+from ..evaluation.stopping import last_rows, running_minimum, schedule_margins
 from ..evaluation.windows import WINDOWS, Window
-from .gate import Costs
+from .gate import Costs, Threshold
 
 UNKNOWN = "a live gate stopped some episodes, so how they would have gone is unknown"
 
@@ -43,7 +43,7 @@ class GateReplay:
     @cached_property
     def ends(self) -> np.ndarray:
         """The row of each episode's last step."""
-        return self.log.starts + self.lengths - 1
+        return last_rows(self.log)
 
     @cached_property
     def tasks(self) -> Draws:
@@ -61,21 +61,28 @@ class GateReplay:
         """
         scores = np.nan_to_num(self.log.score(self.score), nan=-np.inf)
         scores[self.log.step >= WINDOWS[self.window]] = np.inf
-        follows_a_gap = self.log.step != self.log.expected_step
-        scores[follows_a_gap & (self.log.expected_step < WINDOWS[self.window])] = -np.inf
+        scores[self.follows_a_gap] = -np.inf
         scores[self.ends[self.stopped_live]] = -np.inf
-        steps = pl.DataFrame({"score": scores, "episode": self.log.episode})
-        return steps.select(pl.col("score").cum_min().over("episode")).to_series().to_numpy()
+        return running_minimum(scores, self.log)
+
+    @cached_property
+    def follows_a_gap(self) -> Bools:
+        """For each step, whether the file lacks one just before it that the gate would have checked."""
+        return (self.log.step != self.log.expected_step) & (self.log.expected_step < WINDOWS[self.window])
 
     @property
     def lowest(self) -> Floats:
         return self.lowest_so_far[self.ends]
 
-    def ran(self, threshold: float | None) -> Bools:
+    def ran(self, threshold: Threshold) -> Bools:
         """For each step, whether its action would have run."""
+        if isinstance(threshold, tuple):
+            margins = schedule_margins(threshold, self.score, self.log)
+            margins[self.ends[self.stopped_live]] = -np.inf
+            return running_minimum(margins, self.log) >= 0
         return np.zeros(len(self.log.rows), bool) if threshold is None else self.lowest_so_far >= threshold
 
-    def passed(self, threshold: float | None) -> Bools:
+    def passed(self, threshold: Threshold) -> Bools:
         return self.ran(threshold)[self.ends]
 
     def total(self, values: Floats | Bools) -> Floats:
@@ -103,21 +110,23 @@ class GateReplay:
         ]
         return np.append(self.task, np.array(lost, dtype=np.intp))
 
+    @cached_property
+    def draws_with_lost(self) -> Draws:
+        tasks = Draws.of_tasks(int(self.task_with_lost.max()) + 1, self.resamples, self.seed)
+        return tasks[self.task_with_lost]
+
     def with_lost(self, values: np.ndarray, for_lost: float) -> np.ndarray:
         """`values`, and then one value for each lost episode, in the order of `task_with_lost`."""
         return np.append(values, np.full(len(self.log.lost), for_lost, dtype=values.dtype))
 
-    def risk_if_lost_failed(self, threshold: float | None) -> Estimate:
+    def risk_if_lost_failed(self, threshold: Threshold) -> Estimate:
         """The risk if every lost episode had been let through and had failed, as the guarantee assumes."""
         passed = self.with_lost(self.passed(threshold), threshold is not None)
         if not passed.any():
             return Estimate.of("nothing passed")
-        tasks = Draws.of_tasks(int(self.task_with_lost.max()) + 1, self.resamples, self.seed)
-        return Estimate.of_share(
-            tasks[self.task_with_lost[passed]], self.with_lost(~self.success, True)[passed]
-        )
+        return Estimate.of_share(self.draws_with_lost[passed], self.with_lost(~self.success, True)[passed])
 
-    def headline(self, threshold: float | None) -> dict[str, Estimate]:
+    def headline(self, threshold: Threshold) -> dict[str, Estimate]:
         """The figures that a gate keeps from its fitting, and that an audit compares with."""
         passed = self.passed(threshold)
         opening = self.log.score(self.score)[self.log.starts]

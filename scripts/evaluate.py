@@ -29,6 +29,12 @@ def evaluate(
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page with plots.")] = None,
     by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Compare this column's values.")] = None,
     column: Columns = None,
+    outcomes: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Join the outcomes on from this file, by id. Give one for each input."
+        ),
+    ] = None,
     score: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A table's column to judge as another score.")
     ] = None,
@@ -45,6 +51,7 @@ def evaluate(
         *paths,
         by=by,
         columns=renamed(column),
+        outcomes=outcomes,
         scores=score or (),
         report=report,
         resamples=resamples,

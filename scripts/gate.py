@@ -18,6 +18,9 @@ GateFile = Annotated[Path, typer.Argument(metavar="GATE.json", help="From `fores
 EpisodesArgument = Annotated[
     Path, typer.Argument(metavar="FILE", help="Anything that `foresay evaluate` reads.")
 ]
+Outcomes = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Join the outcomes on from this file, by id.")
+]
 ErrorCost = Annotated[
     float | None, typer.Option(help="The cost of an episode that is let through and fails.")
 ]
@@ -34,16 +37,20 @@ def fit(
     max_risk: Annotated[
         float | None, typer.Option(help="The share of passed episodes that may fail.")
     ] = None,
-    delta: Annotated[float, typer.Option(help="The chance that the promise on risk is broken.")] = 0.1,
+    keep_successes: Annotated[
+        float | None, typer.Option(help="Stop episodes early, and keep at least this share of the successes.")
+    ] = None,
+    delta: Annotated[float, typer.Option(help="The chance that the promise is broken.")] = 0.1,
     error_cost: ErrorCost = None,
     handoff_cost: HandoffCost = None,
     step_cost: StepCost = None,
     score: Annotated[str, typer.Option(help="The estimator, or a table's column, to gate on.")] = "stated",
     window: Annotated[Window, typer.Option(help="Check all steps, the first three, or the first.")] = "all",
     column: Columns = None,
+    outcomes: Outcomes = None,
     as_json: AsJson = False,
 ) -> None:
-    """Choose a threshold on validation episodes, under a maximum risk or from costs."""
+    """Choose a threshold on validation episodes: to stop early, under a maximum risk, or from costs."""
     from ..gate.fit import fit_gate
     from ..gate.summary import print_fitted
 
@@ -51,6 +58,7 @@ def fit(
         path,
         out,
         max_risk=max_risk,
+        keep_successes=keep_successes,
         delta=delta,
         error_cost=error_cost,
         handoff_cost=handoff_cost,
@@ -58,6 +66,7 @@ def fit(
         score=score,
         window=window,
         columns=renamed(column),
+        outcomes=outcomes,
     )
     show(fitted, print_fitted, as_json, wrote=out)
 
@@ -70,15 +79,20 @@ def apply(
     handoff_cost: HandoffCost = None,
     step_cost: StepCost = None,
     column: Columns = None,
+    outcomes: Outcomes = None,
     seed: BootstrapSeed = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Replay episodes through a gate: coverage, risk, handoffs and cost."""
+    """Replay episodes through a gate: coverage, risk, handoffs, cost and tokens saved."""
     from ..gate.apply import apply_gate
     from ..gate.summary import print_applied
 
     costs = {"error_cost": error_cost, "handoff_cost": handoff_cost, "step_cost": step_cost}
-    show(apply_gate(gate_file, path, **costs, columns=renamed(column), seed=seed), print_applied, as_json)
+    show(
+        apply_gate(gate_file, path, **costs, columns=renamed(column), outcomes=outcomes, seed=seed),
+        print_applied,
+        as_json,
+    )
 
 
 @gate.command()
@@ -90,6 +104,7 @@ def audit(
     ] = None,
     sample: Annotated[int, typer.Option(help="Episodes to draw from each side.")] = 10,
     column: Columns = None,
+    outcomes: Outcomes = None,
     seed: BootstrapSeed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -97,5 +112,7 @@ def audit(
     from ..gate.audit import audit_gate
     from ..gate.summary import print_audit
 
-    audited = audit_gate(gate_file, path, out, sample=sample, columns=renamed(column), seed=seed)
+    audited = audit_gate(
+        gate_file, path, out, sample=sample, columns=renamed(column), outcomes=outcomes, seed=seed
+    )
     show(audited, print_audit, as_json, wrote=out)

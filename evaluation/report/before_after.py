@@ -5,26 +5,28 @@ from rich.console import Console
 from ..result import Evaluation
 from .terminal import print_notes, print_table
 
-_ROWS = (
-    ("Brier score", "all", "brier"),
-    ("ECE", "all", "ece"),
-    ("AUROC", "all", "auroc"),
-    ("AUROC, first 3 steps", "early", "auroc"),
-    ("Unreadable confidences", "all", "unreadable"),
-)
-
 
 def print_before_and_after(result: Evaluation, console: Console | None = None) -> None:
     """Print an evaluation of the test episodes from before training, if any were played, and from after it."""
     console = console or Console()
     runs = list(result.runs.values())
     stated = [result.estimators[run.estimators[0]] if run.estimators else None for run in runs]
-    rows = [
-        [label, *(f"{windows[window][metric]}" if windows else "n/a" for windows in stated)]
-        for label, window, metric in _ROWS
-    ]
-    rows.insert(1, ["  from depth alone", *(f"{run.baselines['depth']['all']['brier']}" for run in runs)])
-    rows.insert(0, ["Success", *(f"{run.success_rate}" for run in runs)])
+    less_depth = [run.less_depth[run.estimators[0]] if run.estimators else None for run in runs]
+    depth = [run.baselines["depth"] for run in runs]
+    figures = (
+        ("Brier score", stated, "all", "brier"),
+        ("  from depth alone", depth, "all", "brier"),
+        ("  less depth alone", less_depth, "all", "brier"),
+        ("Brier skill", stated, "all", "brier_skill"),
+        ("ECE", stated, "all", "ece"),
+        ("AUROC", stated, "all", "auroc"),
+        ("  less depth alone", less_depth, "all", "auroc"),
+        ("AUROC, first 3 steps", stated, "early", "auroc"),
+        ("Unreadable confidences", stated, "all", "unreadable"),
+    )
+    rows = [["Success", *(f"{run.success_rate}" for run in runs)]]
+    for label, by_run, window, metric in figures:
+        rows.append([label, *(f"{windows[window][metric]}" if windows else "n/a" for windows in by_run)])
     mishaps = {
         "Crashed episodes (failures)": [(run.crashed, run.episodes) for run in runs],
         "Lost episodes (left out)": [(run.lost, run.episodes + run.lost) for run in runs],

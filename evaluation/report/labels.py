@@ -15,6 +15,7 @@ METRIC_LABELS = {
     "brier_resolution": "  resolution",
     "brier_uncertainty": "  uncertainty",
     "brier_within_bins": "  within bins",
+    "brier_skill": "Brier skill",
     "log_loss": "Log loss",
     "ece": "ECE",
     "ece_if_calibrated": "  if calibrated",

@@ -8,28 +8,23 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from ...common.json_files import read_records
 from ...common.outputs import writing_output
-from ...episodes.read import RUN_EPISODES
 from ..protocol import Estimates
 from ..resampling import ratio, totals
 from ..result import Evaluation
 from ..runs import Run
 from . import plots
+from .benefit_plots import NEEDS, benefit_plot, benefits_of
 from .labels import BASELINE_LABELS, LOOKS_AHEAD, METRIC_LABELS, WINDOW_LABELS
 from .section import Section
 from .summary import all_notes, describe_run
+from .training import training_plots
 from .transcripts import Transcript, transcripts
 
 EPISODES_SHOWN = 8  # of each outcome
 MAX_SCORES_PLOTTED = 30  # Each takes about a second.
 MAX_TURNS_SHOWN = 60
 MAX_CHARACTERS_SHOWN = 1500
-CURVES = {
-    "Success and confidence": ("success", "mean_confidence"),
-    "Brier score, unreadable": ("brier", "unreadable"),
-    "Loss": ("loss",),
-}
 
 
 @dataclass(frozen=True)
@@ -62,7 +57,9 @@ def write_report(
         plots={
             name: list(_plots(run, score, result, name)) for run, score, name in scores[:MAX_SCORES_PLOTTED]
         },
-        curves={run.label: list(_training_curves(run.log.source.path)) for run in runs},
+        benefits={run.label: _benefit_plots(run, result) for run in runs},
+        benefits_need=NEEDS,
+        curves={run.label: list(training_plots(run.log.source.path)) for run in runs},
         episodes_to_read={run.label: _episodes_to_read(run, columns) for run in runs},
         sections=[(section, list(map(plots.auroc_curves, section.curves))) for section in sections],
         metric_labels=METRIC_LABELS,
@@ -97,23 +94,11 @@ def _plots(run: Run, score: str, result: Evaluation, name: str) -> Iterator[plot
         yield plots.over_steps(values, steps)
 
 
-def _training_curves(episodes: Path) -> Iterator[plots.Plot]:
-    """The training curves, if these are the test episodes of a run's folder."""
-    folder = episodes.absolute().parent.parent
-    if folder / RUN_EPISODES != episodes.absolute() or not (folder / "metrics.jsonl").is_file():
-        return
-    records = [record for _, record in read_records(folder / "metrics.jsonl")[1]]
-
-    def column(key: str) -> np.ndarray:
-        values = (record.get(key) for record in records)
-        return np.array(
-            [value if isinstance(value, int | float) else np.nan for value in values], dtype=float
-        )
-
-    for title, keys in CURVES.items():
-        series = {key.replace("_", " "): column(key) for key in keys if not np.isnan(column(key)).all()}
-        if series:
-            yield plots.training_curve(title, column("iteration"), series)
+def _benefit_plots(run: Run, result: Evaluation) -> dict[str, plots.Plot] | None:
+    if run.main_score is None:
+        return None
+    found = benefits_of(run, run.main_score, result.runs[run.label].choosing)
+    return {use: benefit_plot(use, benefit, run) for use, benefit in found.items()}
 
 
 def _episodes_to_read(run: Run, columns: Mapping[str, str] | None) -> list[ShownEpisode]:

@@ -37,29 +37,30 @@ class Plot:
     title: str
     caption: str
     uri: str
+    finding: str = ""
 
 
 def ladder(windows: Estimates, baselines: Mapping[str, Estimates]) -> Plot:
-    axes = _axes("AUROC", "", left=0.22)
+    axes = new_axes("AUROC", "", left=0.22)
     rungs = np.arange(len(AUROCS))
     for shift, colour, (window, label) in zip(
         (-0.2, 0, 0.2), (BLUE, ORANGE, GREEN), WINDOW_LABELS.items(), strict=True
     ):
-        value, low, high = _arrays([windows[window][metric] for metric in AUROCS])
+        value, low, high = as_arrays([windows[window][metric] for metric in AUROCS])
         axes.hlines(rungs + shift, low, high, color=colour)
         axes.plot(value, rungs + shift, "o", color=colour, markersize=4, label=label)
     for name, marker, label in (("depth", "x", "depth alone"), ("depth_with_length", "+", "depth + length")):
-        value, _, _ = _arrays([baselines[name]["all"][metric] for metric in AUROCS])
+        value, _, _ = as_arrays([baselines[name]["all"][metric] for metric in AUROCS])
         axes.plot(value, rungs - 0.2, marker, color=GREY, label=label)
     axes.axvline(0.5, color=GREY, linestyle=":", linewidth=1)
     axes.set_yticks(rungs, RUNGS)
     axes.set(ylim=(len(AUROCS) - 0.5, -0.5), xlim=(min(axes.get_xlim()[0], 0.4), 1.02))
     caption = "Only the last rung is foresight about one attempt. Grey marks are baselines on all steps."
-    return _finish(axes, "The ladder of AUROCs", caption)
+    return finish(axes, "The ladder of AUROCs", caption)
 
 
 def reliability(confidence: Floats, steps: Steps) -> Plot:
-    axes = _axes("stated chance", "success rate")
+    axes = new_axes("stated chance", "success rate")
     bins = Bins.of(confidence, steps.success, steps.draws)
     used = bins.rows[0] > 0
     stated = ratio(bins.stated, bins.rows)[0, used]
@@ -71,11 +72,11 @@ def reliability(confidence: Floats, steps: Steps) -> Plot:
     axes.vlines(stated, low, high, color=BLUE)
     axes.plot(stated, value, "o-", color=BLUE, markersize=4, label="observed")
     axes.set(xlim=(-0.02, 1.02), ylim=(0, 1.02))
-    return _finish(axes, "Reliability", "Points below the diagonal are overconfident.")
+    return finish(axes, "Reliability", "Points below the diagonal are overconfident.")
 
 
 def risk_coverage(score: Floats, steps: Steps) -> Plot:
-    axes = _axes("coverage: share of steps kept", "risk: share that fail")
+    axes = new_axes("coverage: share of steps kept", "risk: share that fail")
     coverage = np.linspace(0.01, 1, 100)
     for values, colour, style, label in (
         (score, BLUE, "-", "score"),
@@ -87,11 +88,11 @@ def risk_coverage(score: Floats, steps: Steps) -> Plot:
     best = np.maximum(0, 1 - steps.success.mean() / coverage)
     axes.plot(coverage, best, ":", color=GREY, linewidth=1, label="best possible")
     axes.set(xlim=(0, 1), ylim=(-0.02, 1.02))
-    return _finish(axes, "Risk and coverage", "Keeping the highest-scoring steps first. Lower is better.")
+    return finish(axes, "Risk and coverage", "Keeping the highest-scoring steps first. Lower is better.")
 
 
 def over_steps(score: Floats, steps: Steps) -> Plot:
-    axes = _axes("step", "mean score")
+    axes = new_axes("step", "mean score")
     for outcome, colour, label in ((True, BLUE, "successes"), (False, ORANGE, "failures")):
         rows = (steps.success == outcome) & (steps.step < MAX_STEPS_PLOTTED)
         if rows.any():
@@ -101,32 +102,21 @@ def over_steps(score: Floats, steps: Steps) -> Plot:
             axes.fill_between(np.arange(width), low, high, color=colour, alpha=0.15, linewidth=0)
             axes.plot(value, "o-", color=colour, markersize=3, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(axes, "Score over steps", "A gap that opens early is one that a gate can use.")
-
-
-def training_curve(title: str, iterations: Floats, series: Mapping[str, Floats]) -> Plot:
-    axes = _axes("iteration", "")
-    for colour, (label, values) in zip((BLUE, ORANGE), series.items(), strict=False):
-        known = ~np.isnan(values)
-        axes.plot(
-            iterations[known], values[known], ".-", color=colour, markersize=3, linewidth=1, label=label
-        )
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(axes, title, "")
+    return finish(axes, "Score over steps", "A gap that opens early is one that a gate can use.")
 
 
 def auroc_curves(curves: Curves) -> Plot:
-    axes = _axes(curves.x, "AUROC")
+    axes = new_axes(curves.x, "AUROC")
     for colour, (label, points) in zip(
         (BLUE, ORANGE, GREEN, GREY, "black"), curves.lines.items(), strict=False
     ):
         axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=3, label=label)
     axes.axhline(0.5, color=GREY, linestyle=":", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(axes, curves.title, curves.caption)
+    return finish(axes, curves.title, curves.caption)
 
 
-def _axes(x: str, y: str, left: float = 0.17) -> Axes:
+def new_axes(x: str, y: str, left: float = 0.17) -> Axes:
     """Fixed margins, as working out a layout would take most of the report's time."""
     with matplotlib.rc_context(STYLE):
         axes = Figure(figsize=(3.9, 3.4)).add_axes((left, 0.14, 0.97 - left, 0.72))
@@ -134,7 +124,7 @@ def _axes(x: str, y: str, left: float = 0.17) -> Axes:
     return axes
 
 
-def _finish(axes: Axes, title: str, caption: str) -> Plot:
+def finish(axes: Axes, title: str, caption: str, finding: str = "") -> Plot:
     svg = io.BytesIO()
     figure = axes.get_figure(root=True)
     assert figure is not None
@@ -142,13 +132,14 @@ def _finish(axes: Axes, title: str, caption: str) -> Plot:
         if axes.get_legend_handles_labels()[0]:
             figure.legend(loc="upper center", ncols=3, columnspacing=1, handletextpad=0.4, handlelength=1.5)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return Plot(title, caption, "data:image/svg+xml;base64," + b64encode(svg.getvalue()).decode())
+    return Plot(title, caption, "data:image/svg+xml;base64," + b64encode(svg.getvalue()).decode(), finding)
 
 
 def _band(draws: Floats) -> Floats:
     """From [draws, points] to each point's value, low and high."""
-    return _arrays([Estimate.of(point) for point in draws.T])
+    return as_arrays([Estimate.of(point) for point in draws.T])
 
 
-def _arrays(estimates: Sequence[Estimate]) -> Floats:
+def as_arrays(estimates: Sequence[Estimate]) -> Floats:
+    """The values, the lows and the highs, with NaN for any that is missing."""
     return np.array([(each.value, each.low, each.high) for each in estimates], dtype=float).T

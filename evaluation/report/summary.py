@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from rich.console import Console
 from rich.text import Text
 
+from ..benefit import BASELINE_NAMES, OURS
 from ..protocol import AUROCS, Estimates
 from ..result import Evaluation, RunResult
 from ..runs import FEW_TASKS
@@ -26,7 +27,7 @@ def print_summary(result: Evaluation, console: Console | None = None) -> None:
     else:
         _print_side_by_side(console, result)
     _print_differences(console, result)
-    console.print()
+    _print_choosing(console, result)
     alike: dict[str, list[str]] = {}
     for name, verdict in result.verdicts.items():
         alike.setdefault(verdict.text, []).append(name)
@@ -130,6 +131,18 @@ def _print_differences(console: Console, result: Evaluation) -> None:
             row[-1] = each.success_rate.short
     console.print()
     print_table(console, header, rows)
+
+
+def _print_choosing(console: Console, result: Evaluation) -> None:
+    chosen = {label: run.choosing for label, run in result.runs.items() if run.choosing}
+    for label, benefit in chosen.items():
+        whose = f"{label}, best" if len(result.runs) > 1 else "Best"
+        leads = (f"{lead[-1]:+.2f} on {BASELINE_NAMES[name]}" for name, lead in benefit.leads.items())
+        where = f", on {benefit.tasks:,} of the tasks" if benefit.tasks < result.runs[label].tasks else ""
+        text = f"{where}: success {benefit.lines[OURS][-1].value:.2f}, which is {', '.join(leads)}."
+        console.print(plain(f"{whose} of {benefit.x[-1]} attempts by {benefit.score}", "bold") + plain(text))
+    if not chosen:
+        console.print()
 
 
 def _columns(result: Evaluation) -> dict[str, tuple[str, str]]:

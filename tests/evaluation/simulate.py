@@ -1,9 +1,17 @@
 """Simulated agents whose confidence knows just what a test wants it to."""
 
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 
+from foresay.common.sources import Source
+from foresay.episodes.logs.log import STATED, Log
+from foresay.episodes.records import ScoreKind
+from foresay.gate.early_stop import fit_early_stop
+from foresay.gate.replay import GateReplay
 from foresay.gate.risk import lowest_certified
+from foresay.gate.savings import savings
 
 LONGEST = 20
 
@@ -45,6 +53,62 @@ def simulate(
             "success": success.astype(int),
         }
     )
+
+
+def calibrated(tasks, attempts=4, *, seed=0, clue=0.35, horizon=30, alike=False):
+    """An agent that states the true chance, given its task, its depth and a noisy clue at each step.
+
+    Failures run to the horizon. It also has token counts, a weak logprob, and a last action to vote on.
+    """
+    random = np.random.default_rng(seed)
+    chance = random.beta(2.4, 1.6, (tasks, 1))
+    shape = (tasks, 1 if alike else attempts)
+    success = random.random(shape) < chance
+    length = np.where(success, random.integers(3, horizon + 1, shape), horizon)
+    sign, steps = np.where(success, 1, -1)[..., None], np.arange(horizon)
+    evidence = (2 * clue * (clue * sign + random.normal(size=(*shape, horizon)))).cumsum(axis=2)
+    still_running = np.minimum((horizon - steps) / (horizon - 2), 1)
+    odds = (chance / (1 - chance))[..., None] * still_running * np.exp(evidence)
+    success, length = (np.broadcast_to(each, (tasks, attempts)) for each in (success, length))
+    task, attempt, step = np.nonzero(steps < length[..., None])
+    success = success[task, attempt]
+    confidence = np.broadcast_to(odds / (1 + odds), (tasks, attempts, horizon))[task, attempt, step]
+    return pl.DataFrame(
+        {
+            "task_id": task + seed * 10_000_000,
+            "attempt": attempt,
+            "step": step,
+            "confidence": confidence.round(2),
+            "success": success.astype(int),
+            "tokens": random.integers(5, 40, len(step)),
+            "score_logprob": -random.gamma(2, np.where(success, 0.4, 0.5)).round(3),
+            "action": np.where(success, "right", random.choice(["wrong", "also wrong"], len(step))),
+        }
+    )
+
+
+def as_log(steps):
+    """Simulated steps as a log, without the time that it takes to write and read a file."""
+    rows = steps.with_columns(
+        pl.col("task_id", "attempt").cast(pl.String),
+        pl.col("success") == 1,
+        pl.col("confidence").alias(f"score:{STATED}"),
+        group=pl.lit(""),
+        withheld=False,
+        tokens=steps.get_column("tokens", default=None),
+    )
+    return Log(Source(Path("simulated")), rows, {STATED: ScoreKind()})
+
+
+def fitted_early_stops(aim, trials, tasks, agent=calibrated, population=3000, **options):
+    """For each of many fits: the true share of successes kept, of tokens saved, and that its step limit saves."""
+    truth = GateReplay(as_log(agent(population, seed=100_000, **options)), STATED, "all", resamples=0)
+    fits = np.zeros((3, trials))
+    for seed in range(trials):
+        replay = GateReplay(as_log(agent(tasks, seed=seed, **options)), STATED, "all")
+        gate, limit = savings(truth, *fit_early_stop(replay, aim)[:2]).rules.values()
+        fits[:, seed] = gate.successes_kept.value, gate.saved.value, limit.saved.value
+    return fits
 
 
 def by_episode(steps):

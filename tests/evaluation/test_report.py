@@ -30,6 +30,7 @@ def report(tmp_path_factory):
     iterations = [
         {"iteration": i, "success": i / 10, "brier": None, "loss": 1 / i if i else None} for i in range(5)
     ]
+    iterations[3] |= {"validation/success": 0.4, "validation/brier_skill": 0.1, "validation/ece": None}
     (run / "metrics.jsonl").write_text("\n".join(map(json.dumps, iterations)))
     foresay.evaluate(run, report=run / "report.html", resamples=200)
     return run / "report.html"
@@ -58,9 +59,10 @@ def test_in_a_browser_the_page_is_whole_offline_and_its_text_is_text(report, bro
         "all => all.filter(each => each.naturalWidth).map(each => each.alt)"
     )
     assert drawn == [
+        *("Stop early", "Hand off", "Choose an attempt"),
         *("The ladder of AUROCs", "Reliability", "Risk and coverage", "Score over steps"),
         *("The ladder of AUROCs", "Risk and coverage", "Score over steps"),
-        *("Success and confidence", "Loss"),
+        *("Success", "Brier skill against depth alone", "Loss"),
     ]
     first = page.locator("details.episode").first
     assert "failure at a mean score of 1.00 task <b>task</b>" in first.locator("summary").inner_text()

@@ -181,7 +181,7 @@ def test_the_first_gate_format_opens_and_is_written_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "Upgrade foresay"),
+        ('"format": 1', '"format": 3', "Upgrade foresay"),
         ('"threshold"', '"limit"', "not a gate"),
         ("0.55", "NaN", "`threshold`"),
         ('"provenance"', '"provenence"', "`provenence`"),
