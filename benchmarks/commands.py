@@ -18,7 +18,7 @@ import psutil
 import typer
 
 import foresay
-from foresay.rl import train as training
+from foresay.rl.trainer import Trainer
 from foresay.scripts.options import quieten_libraries
 from tests import tiny
 from tests.caller import request, save_caller
@@ -130,13 +130,13 @@ def from_the_shell(command: str) -> float:
 
 
 def memory_by_iteration(iterations: int) -> list[float]:
-    iterate, held = training.iterate, []
+    iterate, held = Trainer.iterate, []
 
     def watched(*arguments: object) -> object:
         held.append(psutil.Process().memory_info().rss / 2**20)
         return iterate(*arguments)
 
-    training.iterate = watched
+    Trainer.iterate = watched
     foresay.train("tiny.toml", "long", {"train.iterations": iterations, "model.lora_layers": 2})
     return held
 

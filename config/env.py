@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ..envs.objects import name_of
+from ..common.imports import name_of
 from ..envs.recipe import CODE_OPTIONS, EnvRecipe
 from ..policy.settings import SettingsSection
 

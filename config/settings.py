@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from ..common.imports import name_of
 from ..policy.settings import ModelSettings, SamplingSettings, SettingsSection
-from ..rewards.designs import Design, find_design, name_design
+from ..rewards.designs import Design, find_design
 from .compute import ComputeSettings
 from .env import EnvSettings
 
@@ -61,7 +62,7 @@ class RewardSettings(SettingsSection):
     @field_validator("design", mode="before")
     @classmethod
     def _by_name(cls, design: Any) -> Any:
-        return design if isinstance(design, str) else name_design(design)
+        return name_of(design) if callable(design) or isinstance(design, Design) else design
 
 
 class ConfidenceSettings(SettingsSection):

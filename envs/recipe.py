@@ -10,12 +10,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from ..common.errors import InputError, nearest
+from ..common.imports import find_callable, is_importable, name_of
 from .adapters.hub import local_copy
 from .adapters.trl import TRL_OPTIONS, TrlEnv, is_trl_style
 from .awaiting import awaited, is_async
 from .base import TaskEnv
 from .custom import CustomEnv
-from .objects import find_callable, is_importable, name_of
 
 BUILT_IN = {
     "textworld": "foresay/TextWorld-v0",

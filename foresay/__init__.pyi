@@ -9,6 +9,7 @@ from .episodes.records import Step as Step
 from .evaluation.evaluate import evaluate as evaluate
 from .experiments.ablation.run import ablate as ablate
 from .experiments.baselines.run import baselines as baselines
+from .experiments.distillation import distil as distil
 from .experiments.foresight.run import foresight as foresight
 from .experiments.overconfidence.run import overconfidence as overconfidence
 from .experiments.tool_calls.rerank import rerank_calls as rerank_calls
@@ -21,4 +22,5 @@ from .rewards.check import check_design as check_design
 from .rl.train import train as train
 from .rollouts.agent import Agent as Agent
 from .rollouts.rollout import rollout as rollout
+from .serving.export import export as export
 from .version import __version__ as __version__

@@ -90,28 +90,13 @@ DESIGNS: dict[str, Design] = {
 }
 
 
-_GIVEN: dict[str, object] = {}  # Designs that were passed as objects, by the names that settings hold.
-
-
-def name_design(design: object) -> object:
-    """The `module:name` under which `find_design` finds this function or `Design`, even if it can't be imported."""
-    function = design.reward if isinstance(design, Design) else design
-    if not callable(function):
-        return design
-    named = function if hasattr(function, "__qualname__") else type(function)
-    name = stem = f"{named.__module__}:{named.__qualname__}"
-    while _GIVEN.setdefault(name, design) != design:  # Lambdas and closures share a name.
-        name = f"{stem}-{len(_GIVEN)}"
-    return name
-
-
 def find_design(name: str) -> Design:
     """One of ours, or `module:name`: a `Design`, or a function of confidence and success to train exactly."""
     if name in DESIGNS:
         return DESIGNS[name]
     if ":" not in name:
         raise InputError(f"There is no reward design {name!r}. {did_you_mean(name, DESIGNS)}")
-    found: Any = _GIVEN.get(name) or import_object(name, "reward.design")
+    found: Any = import_object(name, "reward.design")
     design = found if isinstance(found, Design) else _exact(found)
     try:
         float(design.reward(0.5, True, Peers()))

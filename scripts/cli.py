@@ -5,6 +5,7 @@ import typer
 from .ablate import ablate
 from .baselines import baselines
 from .calls import calls
+from .check_gpu import check_gpu
 from .data import data
 from .designs import designs
 from .errors import run_plainly
@@ -37,6 +38,7 @@ app.command()(ablate)
 app.command()(overconfidence)
 app.add_typer(calls, name="calls")
 app.command()(data)
+app.command()(check_gpu)
 
 
 def main() -> None:

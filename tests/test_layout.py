@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -24,6 +25,7 @@ MAY_IMPORT = {  # Besides `common`.
     "estimators": {"episodes", "calls", "evaluation"},
     "config": {"episodes", "envs", "rewards", "policy"},
     "rollouts": _BELOW_ROLLOUTS,
+    "serving": {*_BELOW_ROLLOUTS, "evaluation", "rollouts"},
     "rl": {*_BELOW_ROLLOUTS, "evaluation", "rollouts"},
     "experiments": {*_BELOW_ROLLOUTS, "evaluation", "rollouts", "rl"},
 }
@@ -40,6 +42,17 @@ def folders_imported_by(path):
 def test_imports_run_one_way(folder):
     imported = {name for path in (ROOT / folder).rglob("*.py") for name in folders_imported_by(path)}
     assert imported <= {"common", *MAY_IMPORT[folder]}
+
+
+def test_no_type_name_is_defined_twice():
+    names = Counter(
+        node.name
+        for folder in (*MAY_IMPORT, "scripts")
+        for path in (ROOT / folder).rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_command_line_logs_gates_and_environments_load_no_torch():

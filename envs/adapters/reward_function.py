@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ...common.errors import InputError
+from ...common.imports import find_callable
 from ..awaiting import awaited
-from ..objects import find_callable
 
 _TRL_ARGUMENTS = ("prompts", "completions", "environments")
 

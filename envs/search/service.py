@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import islice
 
 from ...common.errors import InputError
+from ...common.imports import find_callable
 from ..awaiting import awaited
-from ..objects import find_callable
 from .corpus import passages
 
 Search = Callable[[str, int], list[str]]  # from a query and a count to that many passages or fewer

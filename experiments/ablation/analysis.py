@@ -49,6 +49,7 @@ class Ablation:
         return {"format": FORMAT, **as_json(self)}
 
     def sections(self) -> list[Section]:
+        [against] = self.arms.keys() - self.less_control.keys()
         note = f"{self.tasks:,} tasks, {self.lost:,} episodes lost. Intervals resample tasks and seeds."
         return [
             Section(
@@ -59,16 +60,19 @@ class Ablation:
             )
             for view, table in (
                 ("the mean over seeds", self.arms),
-                ("less the control, paired", self.less_control),
+                (f"less the {against}, paired", self.less_control),
             )
             for topic, keys in _TABLES.items()
         ]
 
 
 def compare_arms(
-    arms: Mapping[str, Sequence[Path]], stop_below: float = STOP_BELOW, resamples: int = 1000
+    arms: Mapping[str, Sequence[Path]],
+    stop_below: float = STOP_BELOW,
+    resamples: int = 1000,
+    against: str = "control",
 ) -> Ablation:
-    """Each arm has its runs in order of seed, and one arm is the `control`."""
+    """Each arm has its runs in order of seed, and is compared with the arm named `against`."""
     runs = {
         arm: [runs_of(read_log(path), arm, True, resamples, 0)[0] for path in paths]
         for arm, paths in arms.items()
@@ -78,7 +82,7 @@ def compare_arms(
         lambda ids, run: ids.filter(ids.is_in(run.log.task_ids.implode())), every, every[0].log.task_ids
     )
     # The same seeds are drawn for each arm, as they shared tasks and random numbers. Draw 0 is the data as it is.
-    seeds = len(runs["control"])
+    seeds = len(runs[against])
     weights = np.random.default_rng(0).multinomial(seeds, [1 / seeds] * seeds, 1 + resamples) / seeds
     weights[0] = 1 / seeds
 
@@ -98,11 +102,10 @@ def compare_arms(
         },
         less_control={
             arm: {
-                key: Estimate.of(difference(measure, measured["control"][key]))
-                for key, measure in row.items()
+                key: Estimate.of(difference(measure, measured[against][key])) for key, measure in row.items()
             }
             for arm, row in measured.items()
-            if arm != "control"
+            if arm != against
         },
         tasks=len(shared),
         lost=sum(run.lost for run in every),

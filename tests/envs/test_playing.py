@@ -85,7 +85,7 @@ def test_starting_workers_from_many_threads_leaves_the_users_script_alone(tmp_pa
     script.write_text("""
 import sys; sys.path.append("")
 from concurrent.futures import ThreadPoolExecutor
-from foresay.envs.objects import name_of
+from foresay.common.imports import name_of
 from foresay.envs.recipe import EnvRecipe
 from foresay.envs.workers import Worker
 from tests.toy import Doors
