@@ -10,7 +10,10 @@ from .loading import Overrides, load_settings, presets
 from .run_folder import RunFolder
 from .settings import Settings
 
-_IN_THE_PROMPT = {"env.name", "env.system", "sampling.constrained", "env.max_steps", "sampling.reasoning_tokens", "sampling.show_admissible"}
+_IN_THE_PROMPT = {
+    *("env.name", "env.system", "env.max_steps"),
+    *("sampling.constrained", "sampling.reasoning_tokens", "sampling.show_admissible"),
+}
 
 
 @dataclass(frozen=True)
