@@ -76,8 +76,8 @@ class ConfidenceSettings(SettingsSection):
     """Adapt this many of the top layers. Unset: three fifths of them."""
     learning_rate: float = Field(default=1e-3, gt=0)
     """The adapter's learning rate."""
-    passes: int = Field(default=6, ge=1)
-    """The most passes that the final fit makes over the episodes."""
+    passes: int | None = Field(default=None, ge=1)
+    """The most passes that the final fit makes over the episodes. Unset: 6, or enough for 200 steps."""
     episodes: int = Field(default=8192, ge=1)
     """The final fit uses about this many of the latest training episodes."""
     held_out_tasks: int = Field(default=200, ge=0)

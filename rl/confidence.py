@@ -20,6 +20,9 @@ from .oom import economise_update, within_memory
 from .optimizer import ShardedAdam
 
 _SECOND_DIGIT = 0.3  # The weight of teaching the second digit to agree with the first one's logit.
+_READOUT_PACE = (
+    173  # Over the hidden size, it scales the readout's learning rate, so a step moves any logit alike.
+)
 _EMA_STEPS = 30  # The adapter that is kept is a running mean over about this many steps.
 
 
@@ -54,7 +57,8 @@ class ConfidenceLearner:
         self._drift = torch.zeros((), device=self.adapter.bias.device, requires_grad=True)
         weights = dict(self.adapter.named_parameters()) | {"drift": self._drift}
         self._weights = list(weights.values())
-        self.optimizer = ShardedAdam(weights, ranks, {"readout": 0.3, "bias": 20, "drift": 20})
+        readout_pace = _READOUT_PACE / len(self.adapter.readout)
+        self.optimizer = ShardedAdam(weights, ranks, {"readout": readout_pace, "bias": 20, "drift": 20})
         self._kept: dict[Batch, list[_Steps]] = {}
         self._first_digits: dict[Batch, list[int]] = {}  # So that a batch is the same if it is read again.
         # The slope and intercept that the logit will be given. The two digits have to agree after that.

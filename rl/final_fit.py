@@ -31,6 +31,8 @@ from .online import OnlineSource
 
 log = logging.getLogger(__name__)
 
+_PASSES, _FEWEST_STEPS = 6, 200
+_PATIENCE = 60  # Steps with no better held-out loss before the fit stops, or two passes if that is more.
 _PRIOR = (
     2.5  # The weight, in summed loss, that holds the log slope and the intercept of a recalibration near 0.
 )
@@ -77,7 +79,8 @@ def fit_confidence(rollouts: OnlineSource, policy: ConfidencePolicy, run: RunFol
     learner = ConfidenceLearner(policy, settings, ranks)
     rng = np.random.default_rng((settings.seed, Purpose.REPLAY))
     checked_on = batch(held_out, rollouts.outcome_weights(held_out)) if held_out else None
-    fit = _train(learner, batches, checked_on, settings.confidence.passes, rng)
+    passes = settings.confidence.passes or max(_PASSES, ceil(_FEWEST_STEPS / len(batches)))
+    fit = _train(learner, batches, checked_on, passes, rng)
     if ranks.is_main:
         counts = {"episodes": sum(map(len, played.values())), "held_out_episodes": len(held_out)}
         write_json(run.confidence_fit, counts | asdict(fit))
@@ -116,7 +119,7 @@ def _train(
         if (fit.held_out_loss or 0) < (inf if best.held_out_loss is None else best.held_out_loss):
             with learner.optimizer.ema_loaded():
                 best, best_weights = fit, deepcopy(learner.adapter.state_dict())
-        elif step >= best.steps + 2 * len(batches):
+        elif step >= best.steps + max(_PATIENCE, 2 * len(batches)):
             break
     learner.optimizer.load_ema()
     if best_weights:

@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 import foresay
@@ -18,7 +19,7 @@ def blocks(page, language):
 
 
 def test_the_settings_page_is_current():
-    lines = runpy.run_path(ROOT / "docs" / "make_settings.py")["lines"]()
+    lines = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))["lines"]()
     assert (ROOT / "docs" / "settings.md").read_text() == "\n".join(lines) + "\n"
 
 
@@ -59,18 +60,30 @@ def test_the_agent_example_plays_a_real_game(tiny_preset, tmp_path, monkeypatch,
     assert re.fullmatch(r"([a-z][^\n]* 0\.\d+\n){1,6}", capsys.readouterr().out)
 
 
-def test_the_merged_model_of_the_serving_example_acts_as_the_adapter_does(tiny_preset, tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.warning.PeftWarning")
+def test_the_plain_peft_example_states_what_the_agent_does(tiny_preset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    foresay.train(tiny_preset, "runs/mine", {"train.learning_rate": 0.05})
-    exec(blocks("training.md", "python")[1])
-    foresay.rollout("runs/mine", "adapted.jsonl")
-    foresay.rollout(tiny_preset, "merged.jsonl", {"model.name": "merged"})
-    foresay.rollout(tiny_preset, "base.jsonl")
-    adapted, merged, base = (
-        [episode.steps for episode in read_episodes(f"{name}.jsonl")]
-        for name in ("adapted", "merged", "base")
+    foresay.train(
+        tiny_preset, "runs/mine", {"confidence.learning_rate": 0.02, "confidence.held_out_tasks": 0}
     )
-    assert adapted == merged != base
+    exec(blocks("confidence.md", "python")[0], example := {})
+    agent, stated = foresay.Agent.load("runs/mine"), set()
+    for observation in ("Go left.", "You are in room 3.", "take key from box"):
+        conversation = agent.start()
+        step = conversation.act(observation, ["left", "right"])
+        asked = [{"role": "user", "content": conversation._context.messages[0]}]
+        assert example["confidence"](asked, step.action) == step.confidence
+        stated.add(step.confidence)
+    assert len(stated) > 1
+
+
+def test_the_api_page_lists_every_export_and_its_example_runs(tiny_preset, tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in foresay.__all__ if f"`{name}`" not in page] == []
+    monkeypatch.chdir(tmp_path)
+    Path("mine.toml").write_text(tiny_preset.read_text())
+    exec(blocks("api.md", "python")[0], {"__name__": "example"})
+    assert re.match(r"0\.\d+", capsys.readouterr().out)
 
 
 def test_the_estimator_examples_work_on_recorded_signals(tiny_preset, tmp_path, monkeypatch, capsys):

@@ -15,7 +15,9 @@ from foresay.scripts.cli import app
 def test_the_plain_model_tells_states_apart_as_its_teacher_does(tiny_preset, tmp_path, monkeypatch):
     chosen = {"env.name": "tests.rl.games:Omens", "model.tuning": "frozen", "train.iterations": 25}
     chosen |= {"train.attempts": 8, "test.tasks": 12, "test.before": False, "confidence.held_out_tasks": 12}
-    run = foresay.train(tiny_preset, tmp_path / "run", chosen | {"log.checkpoint_every": 100})
+    run = foresay.train(
+        tiny_preset, tmp_path / "run", chosen | {"log.checkpoint_every": 100, "confidence.passes": None}
+    )
     monkeypatch.setattr(distillation, "_LEARNING_RATE", 2e-2)  # A random model of 32 columns learns slowly.
     plain = foresay.distil(run.path, tmp_path / "plain", episodes=240)
     steps = [episode.steps[0] for episode in foresay.read_episodes(plain.after)]

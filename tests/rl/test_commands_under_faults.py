@@ -10,7 +10,9 @@ import pytest
 
 import foresay
 from foresay.common.errors import InputError
+from foresay.common.outputs import writing_output
 
+EARLIER = {".json": '{"earlier": "result"}', ".csv": "earlier\nresult\n", ".html": "<p>an earlier result"}
 SMALL = {"baselines.tasks": 9, "baselines.attempts": 8, "baselines.trees": 3}
 
 
@@ -53,8 +55,12 @@ def test_a_command_that_is_cut_off_leaves_what_was_there_and_then_works_with_no_
     commands, name, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    for earlier in ("out.json", "out.csv", *["out.html"] * (name == "evaluate")):
-        Path(earlier).write_text("an earlier result")
+    earlier = {"out.json": "gate", "out.csv": "audit sample"} | (
+        {"out.html": "report"} if name == "evaluate" else {}
+    )
+    for path, kind in earlier.items():
+        with writing_output(Path(path), kind) as draft:
+            draft.write_text(EARLIER[draft.suffix])
     before = files()
     with full_disk(), pytest.raises(OSError, match="Make room"):
         commands[name]()

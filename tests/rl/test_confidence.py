@@ -134,7 +134,11 @@ def test_training_raises_success(tiny_preset, tmp_path):
 
 
 def test_a_frozen_agents_number_comes_to_depend_on_the_state_and_no_action_changes(tiny_preset, tmp_path):
-    chosen = LEARNING | {"env.name": "tests.rl.games:Omens", "model.tuning": "frozen"}
+    chosen = LEARNING | {
+        "env.name": "tests.rl.games:Omens",
+        "model.tuning": "frozen",
+        "confidence.passes": None,
+    }
     run = foresay.train(tiny_preset, tmp_path / "run", chosen)
     steps = [episode.steps[0] for episode in read_episodes(run.after)]
     good, bad = ([s.confidence for s in steps if ("key" in s.observation) == omen] for omen in (True, False))
