@@ -94,10 +94,9 @@ def read_whole_episodes(
         if line in settled:
             task_id, success = settled[line]
             yield replace(episode, task_id=task_id, success=success)
-        elif isinstance(episode, Episode) and outcomes is not None:
-            yield LostEpisode(episode.task_id, episode.attempt, NO_OUTCOME)
         else:
-            yield episode
+            cause = "It has no step." if isinstance(episode, Episode) and not episode.steps else NO_OUTCOME
+            yield LostEpisode(episode.task_id, episode.attempt, episode.error or cause)
 
 
 def episode_file(path: Path) -> Path:

@@ -1,7 +1,7 @@
 """OpenTelemetry GenAI spans as chats: a conversation or a trace is an episode, and a call to the model a step."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
@@ -135,7 +135,7 @@ def _any_value(value: Record) -> Any:
 
 def _span(fields: Record, attributes: Record, labels: Record, source: Source, line: int) -> _Span:
     given, replies = (_messages(attributes, key, source, line) for key in (_INPUT, _OUTPUT))
-    operation = attributes.get("gen_ai.operation.name") or ("chat" if replies else None)
+    operation = attributes.get("gen_ai.operation.name")
     if len(replies) > 1 and operation in _MODEL_CALLS:
         raise source.error(
             line, "a call has several choices, and which was used can't be told. Keep that one."
@@ -200,18 +200,35 @@ def _episodes(traces: dict[str, dict[str, _Span]]) -> tuple[dict[str, list[_Span
 
 def _agents_calls(trace: dict[str, _Span]) -> tuple[list[tuple[_Span, list[_Span]]], int]:
     """The calls that are steps, each with the spans above it, and how many other calls there are."""
-
-    def outermost(*operations: str) -> list[tuple[_Span, list[_Span]]]:
-        # Two layers of instrumentation record one call twice, one span inside the other.
-        found = [(span, _above(span, trace)) for span in trace.values() if span.operation in operations]
-        return [
-            (span, above) for span, above in found if not any(each.operation in operations for each in above)
-        ]
-
-    calls = outermost(*_MODEL_CALLS) or outermost(_AGENT)  # A remote agent shows none of its own calls.
+    # Two layers of instrumentation may record one call, one span inside the other.
+    calls = [
+        (span, above)
+        for span, above in _spans_where(trace, lambda span: span.operation in _MODEL_CALLS)
+        if all(each.operation not in _MODEL_CALLS for each in above)
+    ]
+    # Any other span with a reply is a call, unless it only wraps calls. A remote agent's is one such.
+    others = _spans_where(trace, _may_be_a_call)
+    wrappers = {id(each) for _, above in (*calls, *others) for each in above}
+    calls += [
+        (span, above)
+        for span, above in others
+        if id(span) not in wrappers and all(each.operation not in _MODEL_CALLS for each in above)
+    ]
     own = [(span, above) for span, above in calls if all(each.operation != _TOOL for each in above)]
-    in_agent = [(span, above) for span, above in own if any(each.operation == _AGENT for each in above)]
+    in_agent = [
+        (span, above) for span, above in own if any(each.operation == _AGENT for each in (span, *above))
+    ]
     return in_agent or own, len(calls) - len(in_agent or own)
+
+
+def _may_be_a_call(span: _Span) -> bool:
+    """Instrumentations may name operations of their own. An agent that failed at once is a call that failed."""
+    has_ended = span.reply or (span.error and span.operation == _AGENT)
+    return bool(has_ended) and span.operation not in (*_MODEL_CALLS, _TOOL)
+
+
+def _spans_where(trace: dict[str, _Span], wanted: Callable[[_Span], bool]) -> list[tuple[_Span, list[_Span]]]:
+    return [(span, _above(span, trace)) for span in trace.values() if wanted(span)]
 
 
 def _above(span: _Span, trace: dict[str, _Span]) -> list[_Span]:

@@ -350,6 +350,19 @@ def test_a_conversation_joins_traces_and_a_trace_is_found_however_its_id_is_writ
     assert confidences(spans.path, outcomes=tmp_path / "o.csv") == [[0.3]]
 
 
+def test_a_span_of_another_operation_is_a_step_if_it_has_a_reply_and_wraps_no_call(spans):
+    reply = [{"role": "assistant", "parts": [{"type": "text", "content": "<conf>1</conf>"}]}]
+    with spans.within("invoke_workflow", won=True, **{"gen_ai.output.messages": json.dumps(reply)}):
+        spans.call(10)
+        spans.call(20, **{"gen_ai.operation.name": "responses"})
+    with spans.within(won=False):
+        spans.call(30, **{"gen_ai.operation.name": "invoke_agent"})
+    with spans.within("invoke_agent", won=False) as failed:
+        failed.set_status(StatusCode.ERROR, "no key")
+    assert confidences(spans.path, columns={"success": "won"}) == [[0.1, 0.2], [0.3]]
+    assert len(read_log(spans.path, columns={"success": "won"}).lost) == 1
+
+
 def test_a_trace_of_several_tasks_is_not_taken_as_one_episode(spans):
     with spans.within(won=True):
         spans.call(10, task_id="a")
