@@ -132,13 +132,13 @@ def _recalibration(
     loss: ScoreLoss, logits: Tensor, successes: Tensor, weights: tuple[float, float]
 ) -> tuple[float, float, float]:
     """Platt scaling under the design's own score: the slope, the intercept and the mean loss that they reach."""
-    weight = torch.tensor(weights)[successes.long()]
+    # In float64 and to a tight tolerance, so that rounding in the logits hardly moves the answer.
+    logits, weight = logits.double(), torch.tensor(weights, dtype=torch.float64)[successes.long()]
 
     def mean_loss(line: np.ndarray) -> float:
         total = (loss(np.exp(line[0]) * logits + line[1], successes) @ weight).item()
         return (total + _PRIOR * float(line @ line)) / len(logits)
 
-    found = minimize(
-        mean_loss, np.zeros(2), method="Nelder-Mead", options={"initial_simplex": np.eye(3, 2, -1) / 4}
-    )
+    options = {"initial_simplex": np.eye(3, 2, -1) / 4, "xatol": 1e-8, "fatol": 1e-12}
+    found = minimize(mean_loss, np.zeros(2), method="Nelder-Mead", options=options)
     return float(np.exp(found.x[0])), float(found.x[1]), float(found.fun)
