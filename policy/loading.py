@@ -28,6 +28,7 @@ from ..common.digests import file_digest, short_digest
 from ..common.errors import InputError, did_you_mean
 from .decoding.template import ChatTemplate
 from .merging import merge_adapter
+from .quantization import import_bitsandbytes_offline
 from .settings import ModelSettings
 
 Model = PeftModel | PreTrainedModel
@@ -115,6 +116,7 @@ def save_weights(model: Model, folder: Path) -> None:
 
 def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> Model:
     """All that the settings' folders hold. transformers would fill any gap with random weights."""
+    import_bitsandbytes_offline()
     whole = is_whole(settings.adapter)
     source = str(settings.adapter) if whole else settings.name
     place = f"{'model.adapter' if whole else 'model.name'}: {source}"
