@@ -30,7 +30,7 @@ _SERVED: dict[str, tuple[str, ...]] = {
 class Ranks:
     def __init__(self) -> None:
         _check_launch()
-        on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
+        on_cpu = _runs_on_cpu()
         self._state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
         self.count, self.index = self._state.num_processes, self._state.process_index
         self.is_main = self.index == 0
@@ -119,6 +119,22 @@ def plan_moves(costs: Sequence[Sequence[int]]) -> dict[tuple[int, int], int]:
         moves[busiest, place] = idlest
         loads[busiest] -= costs[busiest][place]
         loads[idlest] += costs[busiest][place]
+
+
+def _runs_on_cpu() -> bool:
+    """A launch that was meant for GPUs is refused without them, since on a CPU it would seem to hang."""
+    if parse_flag_from_env("ACCELERATE_USE_CPU") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return True
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # Set by torchrun, which accelerate runs too.
+    by_accelerate = "ACCELERATE_MIXED_PRECISION" in os.environ
+    if gpus < ranks_here and (by_accelerate or torch.backends.cuda.is_built()):
+        raise InputError(
+            f"The launch starts {ranks_here} processes on this machine, and torch {torch.__version__} can use "
+            f"{gpus} GPUs. Start one for each GPU, and check nvidia-smi and that torch is built for its CUDA. "
+            "To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty string."
+        )
+    return not gpus
 
 
 def _check_launch() -> None:

@@ -101,6 +101,11 @@ def open_training(settings: Settings, run: RunFolder, resume: bool) -> Iterator[
     if not (resume and run.settings_file.exists()):
         run.check(settings, resume)  # Before anything slow. A resumed run is checked once its data is read.
     check_settings(settings, ranks.count)
+    if settings.train.tasks < ranks.count and ranks.is_main and not settings.offline.data:
+        log.warning(
+            f"train.tasks is {settings.train.tasks}, so only that many of the {ranks.count} ranks play. "
+            "All of them share the update."
+        )
     with EnvPool(settings.env, settings.compute) as envs, ExitStack() as held:
         rollouts = (OfflineSource if settings.offline.data else OnlineSource)(settings, ranks, envs)
         model = policy_weights(settings.model)
@@ -133,8 +138,6 @@ def check_settings(settings: Settings, processes: int) -> None:
         "sampling.temperature is 0, so a task's attempts would be the same. Raise it to train.": (
             settings.sampling.temperature == 0 and train.iterations and settings.trains_policy
         ),
-        f"train.tasks is {train.tasks}, too few for {processes} processes. Raise it.": train.tasks
-        < processes,
         f"warmup.episodes is {warmup.episodes}. Make it a multiple of the {processes} processes.": (
             warmup.steps and warmup.episodes % processes
         ),

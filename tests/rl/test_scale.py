@@ -1,6 +1,7 @@
 """Several processes and machines, full fine-tuning, and fitting a card's memory."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import foresay
 from foresay.common.errors import InputError
-from foresay.common.ranks import Ranks, partition, plan_moves
+from foresay.common.ranks import Ranks, _runs_on_cpu, partition, plan_moves
 from foresay.episodes.jsonl import read_episodes
 from foresay.policy.engine.packed import PackedNetwork
 from foresay.rl import sft as warm_start
@@ -65,7 +66,7 @@ def test_two_ranks_with_uneven_episodes_make_the_update_of_one(tiny_preset, tmp_
     # AdamW's step hides the gradient's scale, so that is compared too.
     for figure in ("grad_norm", "confidence_loss"):
         together, alone = ([row[figure] for row in metrics(run)] for run in (tmp_path / "two", one))
-        assert together == pytest.approx(alone, rel=1e-3) and max(alone) > 0.01
+        assert together == pytest.approx(alone, rel=1e-3) and max(map(abs, alone)) > 0.01
     assert all(0 < row["waiting_seconds"] < row["seconds"] for row in metrics(tmp_path / "two"))
 
 
@@ -104,10 +105,15 @@ def slurm(tmp_path):
         job.kill()
 
 
-def test_a_full_fine_tune_on_two_machines_stops_on_sigterm_and_resumes_on_one(tiny_preset, tmp_path, slurm):
+def test_a_full_fine_tune_on_two_machines_stops_before_its_time_limit_and_resumes_on_one(
+    tiny_preset, tmp_path, slurm
+):
     overrides = FULL | UNEVEN | {"train.iterations": 10, "log.checkpoint_every": 100}
     job, ranks = slurm(tiny_preset, run := tmp_path / "two", overrides, until=3)
-    ranks[1].terminate()
+    # Without `B:`, Slurm sends this to each machine's task, which is accelerate, and spares the script.
+    [warning] = re.findall(r"#SBATCH --signal=(\w+)@\d+", (ROOT / "launch" / "slurm.sh").read_text())
+    for rank in ranks.values():
+        rank.parent().send_signal(signal.Signals[f"SIG{warning}"])
     assert "add --resume" in job.communicate(timeout=200)[1]
     [done] = checkpoints(run)
     assert 3 <= done == len(metrics(run)) < 10
@@ -125,12 +131,16 @@ def test_a_full_fine_tune_on_two_machines_stops_on_sigterm_and_resumes_on_one(ti
 def test_two_machines_take_up_a_run_of_one_and_end_with_an_error_when_a_rank_dies(
     tiny_preset, tmp_path, slurm
 ):
-    run = foresay.train(tiny_preset, tmp_path / "run", {"train.iterations": 2}).path
-    job, ranks = slurm(tiny_preset, run, {"train.iterations": 1000, "log.keep_checkpoints": 1000}, until=5)
+    """There are fewer tasks than ranks, as when a `paper-*` preset runs on eight GPUs."""
+    few = {"train.tasks": 1, "train.attempts": 8, "compute.batch_tokens": 150, "reward.design": "paper"}
+    run = foresay.train(tiny_preset, tmp_path / "run", few | {"train.iterations": 2}).path
+    longer = few | {"train.iterations": 1000, "log.keep_checkpoints": 1000}
+    job, ranks = slurm(tiny_preset, run, longer, until=5)
     ranks[1].send_signal(signal.SIGKILL)
     assert "error: Lost contact with another process" in job.communicate(timeout=200)[1]
     assert job.returncode != 0
-    one = foresay.train(tiny_preset, tmp_path / "one").path
+    one = foresay.train(tiny_preset, tmp_path / "one", few).path
+    assert metrics(one)[3]["grad_norm"] > 0.01
     fourth = [weights(each, "checkpoints/000004") for each in (run, one)]
     torch.testing.assert_close(*fourth, atol=1e-5, rtol=0)
 
@@ -145,6 +155,43 @@ def test_a_launch_that_cannot_be_served_is_refused_before_anything_is_written(
     with pytest.raises(InputError, match="Launch with --"):
         foresay.train(tiny_preset, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+ACCELERATE = {"ACCELERATE_MIXED_PRECISION": "no", "LOCAL_WORLD_SIZE": "8"}
+TORCHRUN = {"LOCAL_WORLD_SIZE": "8"}
+
+
+@pytest.mark.parametrize(
+    "launch, cuda_build, gpus, device",
+    [
+        (ACCELERATE, False, 0, None),
+        (ACCELERATE, True, 0, None),
+        (ACCELERATE, True, 4, None),
+        (TORCHRUN, True, 0, None),
+        (ACCELERATE, True, 8, "cuda"),
+        (ACCELERATE | ON_CPU, True, 0, "cpu"),
+        (ACCELERATE | {"ACCELERATE_USE_CPU": "True"}, True, 8, "cpu"),
+        (TORCHRUN, False, 0, "cpu"),
+        ({}, True, 0, "cpu"),
+    ],
+)
+def test_a_launch_for_gpus_is_refused_without_them(monkeypatch, launch, cuda_build, gpus, device):
+    monkeypatch.setattr(os, "environ", launch)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: cuda_build)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    if device:
+        assert _runs_on_cpu() == (device == "cpu")
+    else:
+        with pytest.raises(InputError, match=f"8 processes .* {gpus} GPUs"):
+            Ranks()
+
+
+@pytest.mark.parametrize("chosen, policy", [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+def test_idle_threads_sleep_unless_the_user_says_otherwise(chosen, policy):
+    script = "import foresay, os, sys; print(os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)"
+    env = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"} | chosen
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == f"{policy} False\n"
 
 
 @given(st.lists(st.lists(st.integers(0, 100), max_size=8), min_size=1, max_size=6))
@@ -189,6 +236,27 @@ def test_a_full_fine_tune_moves_every_weight_and_loads_anywhere(tiny_preset, tmp
     assert before.provenance.model != after.provenance.model == agent.provenance.model
     foresay.rollout(run, run / "episodes" / "again.jsonl")
     assert played(run, "again.jsonl") == played(run, "test.jsonl")
+
+
+def test_a_warm_start_trains_on_every_sequence_of_episodes_whose_context_overflows(
+    tiny_preset, tmp_path, monkeypatch
+):
+    made, seen, to_examples, summed_loss = [], set(), warm_start.to_examples, warm_start._summed_loss
+
+    def making(*arguments):
+        made.append(to_examples(*arguments))
+        return made[-1]
+
+    def seeing(model, inputs):
+        seen.update(tuple(labels[labels >= 0].tolist()) for labels in inputs["labels"])
+        return summed_loss(model, inputs)
+
+    monkeypatch.setattr(warm_start, "to_examples", making)
+    monkeypatch.setattr(warm_start, "_summed_loss", seeing)
+    long = {"env.name": "tests.toy:Treadmill", "sampling.context_tokens": 256, "confidence.adapter": False}
+    foresay.train(tiny_preset, tmp_path, WARM | long | {"train.iterations": 0, "test.before": False})
+    targets = {tuple(label for label in each["labels"] if label >= 0) for episode in made for each in episode}
+    assert len(made) == 12 and len(targets) > 18 and targets <= seen
 
 
 def gpu_that_holds(monkeypatch, episodes, tokens):
