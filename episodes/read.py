@@ -12,7 +12,7 @@ from ..common.sources import AnyPath, Source, format_suffix
 from .jsonl import is_lost
 from .logs import api_calls, atif, inspect_logs, spans
 from .logs.chat import NAME_THE_OUTCOME, Conversations, is_chat
-from .logs.columns import ColumnNames
+from .logs.columns import SCORE_PREFIX, ColumnNames
 from .logs.flatten import entries, flatten
 from .logs.log import Log, checked
 from .logs.outcomes import read_outcomes
@@ -147,7 +147,8 @@ def _of_another_tool(
     if spans.holds_spans(first):
         return spans.read_spans(source, records, names)
     # A row of a table may keep the call that it came from, beside its confidence.
-    is_row = not is_chat(first) and names.matches("confidence", list(first))
+    has_a_score = names.matches("confidence", list(first)) or any(map(SCORE_PREFIX.match, first))
+    is_row = has_a_score and not is_chat(first)
     if api_calls.is_call(first) and not is_row:
         return api_calls.read_calls(source, records, names)
     return None

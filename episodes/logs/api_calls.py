@@ -9,7 +9,7 @@ from typing import Any
 from ...common.digests import short_digest
 from ...common.json_files import Record
 from ...common.sources import Source
-from .chat import MESSAGES, Conversations, is_chat
+from .chat import MESSAGES, Conversations
 from .chat_text import as_messages, joined_reply, message_text, role_of, since_last_reply
 from .columns import ColumnNames, plain_name
 
@@ -50,13 +50,17 @@ def is_call(record: Record) -> bool:
     match record:
         case {"steps": list()}:
             return False
+        case {"response": response} if _is_response(response):
+            return True
+        case _ if isinstance(next((record[key] for key in MESSAGES if key in record), None), list):
+            return False  # It is a plain chat.
         case {"input": [{"role": _} | {"type": _}, *_]} | {"output": [{"type": _}, *_]}:
-            return not is_chat(record)
-        case {"request": {"messages": _} | {"input": _}} | {"custom_id": _, "result": _}:
             return True
-        case {"custom_id": _, "response": _}:
+        case {"request": {"messages": _} | {"input": _}}:
             return True
-    return _is_response(record) or _is_response(record.get("response"))
+        case {"custom_id": _, "result": {"type": _}} | {"custom_id": _, "response": {"body": _} | None}:
+            return True
+    return _is_response(record)
 
 
 def read_calls(source: Source, records: Iterator[tuple[int, Record]], names: ColumnNames) -> Conversations:
@@ -160,6 +164,13 @@ def _call(record: Record, source: Source, line: int) -> _Call:
         error = error.get("message", error)
     previous_id = response.get("previous_response_id") or request.get("previous_response_id")
     given, reply = as_messages(given, source, line), _reply(response, source, line)
+    if (
+        reply
+        and given
+        and role_of(given[-1]) == "assistant"
+        and message_text(given[-1]) == message_text(reply)
+    ):
+        given = given[:-1]  # The messages were logged after the reply had been added to them.
     if reply is None and not error and (response is not record or _is_response(record)):
         error = "The call gave no reply."
     return _Call(

@@ -245,6 +245,16 @@ def test_a_batchs_results_are_joined_by_custom_id_and_its_failures_are_lost(save
     assert (sorted(found), len(log.lost)) == ([(0.2, False, False), (0.7, True, True)], 2)
 
 
+def test_a_reply_that_is_also_among_the_messages_is_one_step(save):
+    logged = {"messages": [user("A"), assistant(10)], "response": anthropic_call([], 10)["response"]}
+    assert confidences(save(logged | {"success": 1})) == [[0.1]]
+
+
+def test_a_chat_may_have_keys_that_a_batch_has(save):
+    chat = {"custom_id": "a", "response": None, "result": True, "messages": [assistant(10)]}
+    assert confidences(save(chat), columns={"success": "result"}) == [[0.1]]
+
+
 def test_a_tables_row_may_keep_its_call(save):
     row = {"task_id": "a", "input": [user("A")], "confidence": 0.4, "success": 1}
     assert read_log(save(row)).score("stated").tolist() == [0.4]
