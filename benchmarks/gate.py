@@ -1,4 +1,4 @@
-"""How often a fitted gate breaks its promise, how much coverage it keeps, and what its commands cost.
+"""How often a fitted gate breaks its promise, how much it keeps or saves, and what its commands cost.
 
 python -m benchmarks.gate [--trials 1000] [--steps 1000000]
 """
@@ -27,7 +27,6 @@ STOPPED_AGENTS = {
     "the same, a task's attempts all alike": {"tasks": 300, "alike": True},
     "the same, a weaker score": {"tasks": 300, "clue": 0.12},
     "300 tasks x 1 attempt": {"tasks": 300, "attempts": 1},
-    "1,000 tasks x 4 attempts": {"tasks": 1000},
 }
 
 

@@ -78,7 +78,10 @@ def against_baselines(leads: Mapping[str, Estimate]) -> tuple[Finding, str]:
             standings[standing].append(f"{name} ({_in_points(lead)})")
     clauses = [f"{standing} {_listed(names)}" for standing, names in standings.items() if names]
     if not clauses:
-        return "can't tell", "Whether it pays can't be told from so few tasks."
+        return (
+            "can't tell",
+            "Whether it pays can't be told without intervals, which take resamples of many tasks.",
+        )
     comparison = " ".join(f"It {clause}." for clause in clauses)
     if standings["is behind"]:
         return "not shown", f"{comparison} So it doesn't pay here."

@@ -78,7 +78,7 @@ def plot_benefits(
     if not found:
         raise InputError(f"{path} has too little to draw. That takes {NEEDS[HAND_OFF]}.")
     with matplotlib.rc_context(STYLE), writing_output(out, "picture") as draft:
-        figure = Figure(figsize=(4.3 * len(found), 4.4), layout="constrained")
+        figure = Figure(figsize=(4.3 * len(found), 4.7), layout="constrained")
         panels = figure.subplots(1, len(found), squeeze=False)[0]
         for axes, (use, benefit) in zip(panels, found.items(), strict=True):
             _draw(axes, use, benefit, run)
@@ -87,6 +87,8 @@ def plot_benefits(
                 _headline(benefit), (0, 1), (0, 38), "axes fraction", "offset points", va="top", fontsize=9
             )
             axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3, columnspacing=1)
+        footer = f"{len(log.task_ids):,} tasks. Bands are 95% intervals. Every line's threshold is placed in hindsight."
+        figure.supxlabel(textwrap.fill(footer, 55 * len(found)), fontsize=8.5, color=GREY)
         figure.savefig(draft, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
     return found
 
@@ -105,7 +107,7 @@ def benefit_plot(use: str, benefit: Benefit, run: Run) -> Plot:
 
 
 def _headline(benefit: Benefit) -> str:
-    claim = benefit.text.partition(". ")[0] + "."
+    claim = benefit.text.partition(". ")[0].replace("%, ", "%,\N{NO-BREAK SPACE}") + "."
     return textwrap.fill(claim if benefit.pays == "yes" else f"{claim} Not shown to beat every baseline.", 50)
 
 

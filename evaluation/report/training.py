@@ -23,7 +23,7 @@ PANELS = {
     "Loss": ("loss",),
 }
 LABELS = {"success": "training", "brier": "training", "mean_confidence": "confidence"}
-SMOOTHED_OVER = 0.1  # The share of the run that each point of a curve is the mean of.
+SMOOTHED_OVER = 0.15  # The share of the run that each point of a curve is the mean of.
 MAX_DOTS = 500
 
 
@@ -42,7 +42,8 @@ def training_plots(episodes: Path) -> Iterator[Plot]:
     for title, keys in PANELS.items():
         series = {key: values for key in keys if np.isfinite(values := column(key)).any()}
         # A control states no number, and a sound run leaves none unread. Neither makes a curve.
-        if series and not ("unreadable" in series and set(series["unreadable"]) <= {0, 1}):
+        is_flat = "unreadable" in series and set(series["unreadable"]) in ({0}, {1})
+        if series and not is_flat:
             yield _panel(title, iterations, series)
 
 

@@ -331,3 +331,28 @@ def test_the_review_sample_has_both_sides_at_the_deciding_step_and_no_formula(sa
     for row in rows:
         assert row["action"] == "'={task_id}/{attempt}/{step}".format(**row)
         assert (float(row["score"]) >= 0.4) == (row["side"] == "passed")
+
+
+def test_every_command_takes_its_outcomes_from_a_second_file(save, cli, tmp_path):
+    def files(seed):
+        steps = simulate(80, seed=seed).with_columns(action=pl.lit("look"))
+        outcomes = save(steps.filter(step=0).select("task_id", "attempt", "success"), f"outcomes{seed}.csv")
+        return [save(steps, f"whole{seed}.csv")], [
+            save(steps.drop("success"), f"{seed}.csv"),
+            "--outcomes",
+            outcomes,
+        ]
+
+    def results(key, *command, inputs):
+        return [json.loads(cli(*command, *each, "--json"))[key] for each in inputs]
+
+    validation, test, out = files(0), files(1), tmp_path / "gate.json"
+    for whole, joined in (
+        results("threshold", "gate", "fit", "--out", out, "--keep-successes", 0.8, inputs=validation),
+        results("savings", "gate", "apply", out, inputs=test),
+        results("savings", "gate", "audit", out, inputs=test),
+        results("estimators", "evaluate", "--resamples", 20, inputs=test),
+    ):
+        assert whole == joined
+    with pytest.raises(InputError, match="once for each input"):
+        foresay.evaluate(validation[1][0], test[1][0], outcomes=test[1][2])
