@@ -63,7 +63,7 @@ class ScoreLoss:
         # Every score gets the log loss's pull at even odds, so that one learning rate serves them all.
         middle, spacing = self._POINTS // 2, 2 * self._LIMIT / (self._POINTS - 1)
         pull = (table[:, middle + 1] - table[:, middle - 1]).abs().mean() / spacing
-        self._table = table.float() / (pull.item() or 1.0)
+        self._table = (table - table.min()).float() / (pull.item() or 1.0)
 
     def __call__(self, logits: Tensor, successes: Tensor) -> Tensor:
         """[steps] and [steps] to [steps]. Beyond the table's ends, its last slope goes on if it leads back."""
