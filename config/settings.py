@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ..common.imports import name_of
 from ..policy.settings import ModelSettings, SamplingSettings, SettingsSection
@@ -102,6 +102,8 @@ class OfflineSettings(SettingsSection):
     """A file of episodes or chat logs to train on, in place of an environment."""
     outcomes: str | None = None
     """A second file with the episodes' outcomes, joined on by id."""
+    columns: dict[str, str] = {}
+    """The file's names for ours, as `--column` gives them: `{ success = "won" }`."""
     instructions: str = ""
     """What the prompt says of the task."""
     balance: bool = False
@@ -167,6 +169,17 @@ class Settings(SettingsSection):
     baselines: BaselineSettings = BaselineSettings()
     compute: ComputeSettings = ComputeSettings()
     log: LogSettings = LogSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _room_for_answers(cls, given: Any) -> Any:
+        """An answer to a prompt is longer than a game's command, so it gets a longer default limit."""
+        env, sampling = (
+            (given.get("env"), given.get("sampling", {})) if isinstance(given, dict) else (None, None)
+        )
+        if isinstance(env, dict) and env.get("name") == "dataset" and isinstance(sampling, dict):
+            return given | {"sampling": {"reply_tokens": 256} | sampling}
+        return given
 
     @property
     def design(self) -> Design:

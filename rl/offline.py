@@ -8,11 +8,12 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
-from ..common.digests import file_digest, short_digest
+from ..common.digests import short_digest
 from ..common.errors import InputError
 from ..common.ranks import Ranks
 from ..config.settings import Settings
 from ..envs.base import StepResult
+from ..envs.content import path_digest
 from ..envs.splits import split_of
 from ..episodes.read import read_whole_episodes
 from ..episodes.records import Episode, Provenance
@@ -28,7 +29,7 @@ from ..rollouts.seeds import Purpose, Seed, shuffled_tasks
 from .advantages import AdvantageEstimator, Sample, centred, make_sample, step_reward
 from .online import OnlineSource, Tasks
 
-_TAGS = re.compile(r"<conf>.{0,12}</conf>|</?(?:think|action|conf)>")
+_TAGS = re.compile(r"<conf(?:idence)?>[^<]*(?:</conf(?:idence)?>)?|</?(?:think|action)>", re.IGNORECASE)
 _FOR_THE_ACTION = 0.5  # the paper's reward for writing the recorded one
 
 
@@ -58,7 +59,9 @@ class OfflineSource(OnlineSource):
         self._path = Path(settings.offline.data or "")
         self._outcomes = Path(settings.offline.outcomes) if settings.offline.outcomes else None
         self._by_task: dict[str, list[Episode]] = defaultdict(list)
-        for episode in read_whole_episodes(self._path, outcomes=self._outcomes):
+        for episode in read_whole_episodes(
+            self._path, columns=settings.offline.columns, outcomes=self._outcomes
+        ):
             if isinstance(episode, Episode) and episode.steps and not episode.withheld:
                 task_id = episode.task_id or f"episode-{episode.attempt}"
                 self._by_task[task_id].append(replace(episode, task_id=task_id))
@@ -86,7 +89,7 @@ class OfflineSource(OnlineSource):
         return Split(name, task_ids, self.settings.offline.instructions, "recorded", self._max_steps)
 
     def data_digest(self) -> str:
-        return short_digest(*(file_digest(path) for path in (self._path, self._outcomes) if path))
+        return short_digest(*(path_digest(path) for path in (self._path, self._outcomes) if path))
 
     def prepare(self) -> None:
         pass

@@ -48,3 +48,7 @@ class FirstCounts(Doors):
             False,
             {"success": f"hall-{self.number}" == self.task and self.np_random.random() < 0.5},
         )
+
+
+def has_answer(action, answer, **_):
+    return float(answer in action)

@@ -14,7 +14,6 @@ from foresay.experiments.ablation.analysis import compare_arms
 
 FAST = {"train.iterations": 50, "train.learning_rate": 1e-2, "train.decay_iterations": 50, "test.tasks": 20}
 FAST |= {"log.checkpoint_every": 50, "train.attempts": 8, "compute.batch_episodes": 32, "test.before": False}
-SETTLED = FAST | {"train.iterations": 150, "train.decay_iterations": 150}
 
 
 def says_a_quarter(confidence, success):
@@ -40,7 +39,7 @@ def test_offline_the_default_states_the_true_rate_however_the_data_is_balanced(
     tiny_preset, tmp_path, wins_in_ten, overrides
 ):
     data = {"offline.data": recordings(tmp_path / "data.jsonl", wins_in_ten), "env.name": "textworld"}
-    run = foresay.train(tiny_preset, tmp_path / "run", SETTLED | data | overrides)
+    run = foresay.train(tiny_preset, tmp_path / "run", FAST | data | overrides)
     assert fmean(stated(run.after)) == pytest.approx(0.2, abs=0.05)
     trained, tested = (
         {e.task_id for e in read_episodes(path)} for path in (run.training_episodes(1), run.after)
@@ -65,9 +64,10 @@ def test_offline_the_papers_recipe_learns_the_recorded_action_on_balanced_data(t
     )
 
 
-def test_offline_on_chat_logs_the_recording_agents_own_number_is_hidden(tiny_preset, tmp_path):
+@pytest.mark.parametrize("tag", ["conf", "Confidence"])
+def test_offline_on_chat_logs_the_recording_agents_own_number_is_hidden(tiny_preset, tmp_path, tag):
     def chat(number):
-        said = f"I wait.<conf>{'03' if number % 2 else '97'}</conf>"
+        said = f"I wait.<{tag}>{'03' if number % 2 else '97'}</{tag}>"
         return {
             "success": number % 2 == 0,
             "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": said}],
@@ -98,14 +98,27 @@ def test_offline_on_tau_bench(tiny_preset, public_data, tmp_path):
     }
     with pytest.raises(InputError, match=r"an episode of 30 steps\. Raise env\.max_steps"):
         foresay.train(tiny_preset, tmp_path, data | small)
-    run = foresay.train(tiny_preset, tmp_path, data | small | {"env.max_steps": None})
+    run = foresay.train(
+        tiny_preset, tmp_path, data | small | {"env.max_steps": None, "reward.design": "conftuner"}
+    )
     assert None not in stated(run.after)
     assert json.loads(run.metrics.read_text())["logprob_gap"] < 1e-4
 
 
+def test_offline_outcomes_are_joined_on_from_a_second_file(tiny_preset, tmp_path):
+    said = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "I wait."}]
+    (tmp_path / "chats.json").write_text(
+        json.dumps([{"task_id": f"t{n}", "messages": said} for n in range(60)])
+    )
+    (tmp_path / "won.csv").write_text("task_id,success\n" + "".join(f"t{n},{n % 2}\n" for n in range(60)))
+    files = {"offline.data": str(tmp_path / "chats.json"), "offline.outcomes": str(tmp_path / "won.csv")}
+    run = foresay.train(tiny_preset, tmp_path / "run", files | {"test.tasks": 20})
+    assert {(int(e.task_id[1:]) % 2, e.success) for e in read_episodes(run.after)} == {(0, False), (1, True)}
+
+
 def test_a_users_function_is_what_training_raises(tiny_preset, tmp_path):
     run = foresay.train(
-        tiny_preset, tmp_path, SETTLED | {"reward.design": f"{__name__}:says_a_quarter", "train.attempts": 1}
+        tiny_preset, tmp_path, FAST | {"reward.design": f"{__name__}:says_a_quarter", "train.attempts": 1}
     )
     assert fmean(stated(run.after)) == pytest.approx(0.25, abs=0.07)
 
@@ -134,7 +147,7 @@ def test_an_ablation_shares_its_start_and_tasks_and_resumes(tiny_preset, tmp_pat
     result = foresay.ablate(tiny_preset, tmp_path, ["brier", "paper"], 2, overrides)
     assert (tmp_path / "brier-0" / "settings.json").stat().st_mtime_ns == finished
     assert list(result.arms) == ["untrained", "control", "brier", "paper"]
-    assert len(list(tmp_path.glob("*/warm-start"))) == 1
+    assert len(list(tmp_path.glob("*/warm-start"))) == 2  # The paper's policy is taught to write the number.
 
     def opening(arm):
         return [
@@ -142,7 +155,9 @@ def test_an_ablation_shares_its_start_and_tasks_and_resumes(tiny_preset, tmp_pat
             for e in read_episodes(tmp_path / arm / "episodes" / "train-000001.jsonl")
         ]
 
-    assert opening("control-0") == opening("brier-0") == opening("paper-0") != opening("paper-1")
+    assert opening("control-0") == opening("brier-0") != opening("brier-1")
+    assert [task for task, _ in opening("paper-0")] == [task for task, _ in opening("control-0")]
+    assert opening("paper-0")[0][1] == opening("paper-1")[0][1]
     assert '"learning_rate": 0.02' in (tmp_path / "paper-0" / "settings.json").read_text()
     each = [
         foresay.evaluate(tmp_path / f"brier-{seed}").estimators["stated"]["all"]["brier"].value
