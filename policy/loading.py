@@ -37,6 +37,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _HASHED_WHOLE = 2**28  # Bytes. Of larger weights, only samples are hashed.
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # For each tensor.
 _LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, KeyError, TypeError, SafetensorError)
+# Routers of experts may return more than a tensor, and Mamba reads `dt_proj`'s weight without calling it.
+_NOT_ADAPTED = frozenset({"router", "gate", "dt_proj"})
 _PRESET_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Qwen/Qwen2.5-1.5B-Instruct",
@@ -200,6 +202,10 @@ def adapt(base: PreTrainedModel, settings: ModelSettings, seed: int = 0) -> Peft
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # Under `precision`, it would only be cast back.
+    config: Any = model.active_peft_config
+    if routed_experts(base) and not config.target_parameters:
+        # PEFT has shortened the names. Loading them again, it would take `up_proj` to mean the experts' too.
+        config.target_modules = set(model.base_model.targeted_module_names)
     return model.eval()
 
 
@@ -247,17 +253,25 @@ def _lora_config(base: PreTrainedModel, settings: ModelSettings) -> LoraConfig:
     linear = {
         name: isinstance(module, Conv1D)
         for name, module in layers.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
+        if isinstance(module, torch.nn.Linear | Conv1D) and name.rpartition(".")[2] not in _NOT_ADAPTED
     }
     top = "|".join(map(str, range(len(layers))[-(settings.lora_layers or 0) :]))
     kinds = "|".join(sorted({re.escape(name.partition(".")[2]) for name in linear}))
+    targets: Any = rf"{re.escape(prefix)}\.({top})\.({kinds})"
+    if routed_experts(base):  # There, PEFT would widen a pattern to every layer, and to the experts' weights.
+        targets = [name for name, _ in base.named_modules() if re.fullmatch(targets, name)]
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
-        target_modules=rf"{re.escape(prefix)}\.({top})\.({kinds})",
+        target_modules=targets,
         fan_in_fan_out=any(linear.values()),
     )
+
+
+def routed_experts(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Each layer's experts. transformers stacks their weights, so they are no linear layers and get no LoRA."""
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
 def decoder_layers(model: PreTrainedModel) -> tuple[str, torch.nn.ModuleList]:

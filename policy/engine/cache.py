@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -104,6 +104,9 @@ class KVCache(SlotPool):
     def __init__(self) -> None:
         super().__init__(smallest=2048)
         self.snapshots = SlotPool(smallest=8)
+        self.own: WeakKeyDictionary[KVHandle, Any] = (
+            WeakKeyDictionary()
+        )  # The plain path's transformers caches.
         self.stays_for_updates = True  # Until an update runs out of memory.
 
     def lookup(self, kv: KVHandle | None, tokens: np.ndarray) -> np.ndarray:
@@ -123,6 +126,7 @@ class KVCache(SlotPool):
     def invalidate(self) -> None:
         super().invalidate()
         self.snapshots.invalidate()
+        self.own.clear()
 
     def clear(self) -> None:
         super().clear()

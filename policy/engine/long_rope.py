@@ -26,7 +26,7 @@ class LongRope:
         for module in base.modules():
             if getattr(module, "rope_type", None) == "longrope" and hasattr(module, "inv_freq"):
                 self._limit = module.config.rope_parameters["original_max_position_embeddings"]
-                replace(module, partial(self._rotate, module.forward))
+                replace(module, partial(self._rotate, partial(type(module).forward, module)))
 
     def mark(self, sequences: Sequence[np.ndarray], following: int = 0) -> Sequence[np.ndarray]:
         """Mark those that are long, or will be with so many `following` tokens."""

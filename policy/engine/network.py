@@ -1,9 +1,10 @@
 """What the policy needs of a model, and the plain way to get it, which is right for any architecture."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,16 +15,22 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..loading import Model, base_of, decoder_layers, precision, trainable
+from ..loading import Model, base_of, decoder_layers, precision, routed_experts, trainable
 from .branches import PlainBranches, SideBranches
 from .cache import KVCache, KVHandle
 from .graphs import CudaGraphs
+from .own_cache import read_with_own_cache
 from .tree import Branch, grow_tree, in_batches
+from .trial import Trial
+
+log = logging.getLogger(__name__)
 
 Sequences = Sequence[np.ndarray]
 KVHandles = Sequence[KVHandle | None]
 
 
+# On a GPU, conversations shorter than this are read again together sooner than they go on one at a time.
+_SHORTEST_CACHED_ON_GPU = 1024
 _UNGROUPED = "foresay_ungrouped_sdpa"
 
 
@@ -118,14 +125,14 @@ class Network(ABC):
     def _describe(self, path: str) -> str:
         dtype = str(self.base.dtype).removeprefix("torch.")
         line = f"{self.base.config.model_type} in {dtype} on {self.device}: {path}."
-        experts = [module for name, module in self.layers.named_modules() if name.endswith(".experts")]
+        experts = routed_experts(self.layers)
         if experts and trainable(self.layers) and not any(map(trainable, experts)):
             line += " LoRA does not reach the routed experts, which stay frozen."
         return line
 
 
 class PlainNetwork(Network):
-    """The model's own forward pass over whole sequences, with no cache."""
+    """The model's own forward pass over whole sequences. Rollouts use its own cache, if that proves right."""
 
     def __init__(self, model: Model, batch_tokens: int) -> None:
         super().__init__(model, batch_tokens)
@@ -134,13 +141,18 @@ class PlainNetwork(Network):
         )
         if uses_sdpa and self.device.type != "cpu" and self.base.dtype == torch.float32:
             self.base.set_attn_implementation(_UNGROUPED)
+        self._shortest_cached = 0 if self.device.type == "cpu" else _SHORTEST_CACHED_ON_GPU
 
     @property
     def description(self) -> str:
+        if self._has_own_cache:
+            return self._describe("its own forward pass and KV cache, one conversation at a time")
         return self._describe("its own forward pass with no KV cache, so each choice reads its whole episode")
 
     def forward_cached(self, sequences: Sequences, handles: KVHandles) -> tuple[Tensor, KVHandles]:
         self.most_sequences = max(self.most_sequences, len(sequences))
+        if self._has_own_cache and max(map(len, sequences)) >= self._shortest_cached:
+            return read_with_own_cache(self.base, self.cache, sequences, handles)
         batches = self.batches(sequences)
         states = [
             self.states([sequences[i] for i in batch], [np.array([len(sequences[i]) - 1]) for i in batch])
@@ -179,6 +191,18 @@ class PlainNetwork(Network):
 
     def cost(self, branches: list[Branch]) -> int:
         return len(branches) * max(len(branch.tokens) for branch in branches)
+
+    @cached_property
+    def _has_own_cache(self) -> bool:
+        """Some models keep state in their modules, where conversations would mix."""
+        try:
+            Trial(self.base).check_rollout(partial(read_with_own_cache, self.base, KVCache()))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Unknown code can fail in any way.
+            log.warning(f"This model's own KV cache can't be used: {error}")
+            return False
+        return True
 
 
 def logits_at(model: Any, tokens: Tensor, places: tuple[Any, ...]) -> Tensor:

@@ -75,7 +75,10 @@ class PackedNetwork(Network):
         parts = ["packed passes with a shared KV cache"]
         if mixers := self._architecture.mixers:
             parts.append(f"{len(mixers)} recurrent layers")
-        if varlen.has_kernel(self.device, self.base.dtype, head_size):
+        explicit = getattr(config, "attn_logit_softcapping", None) or any(
+            hasattr(m, "sinks") for m in self.layers.modules()
+        )
+        if not explicit and varlen.has_kernel(self.device, self.base.dtype, head_size):
             parts.append("FlashAttention 3" if varlen.reads_cache_in_place() else "FlashAttention 2")
         if self.graphs and self.graphs.enabled:
             parts.append("CUDA graphs")
@@ -206,7 +209,7 @@ class PackedNetwork(Network):
         packing.layer, packing.window = index, self._architecture.windows.get(index)
         before = CURRENT.set(packing)
         try:
-            output = forward(*arguments, **options)
+            output = forward(*arguments, packing=packing, **options)
         finally:
             CURRENT.reset(before)
         if packing.context is not None and index == packing.frozen - 1:

@@ -10,6 +10,7 @@ that is missing, as when a chat template rewrites history, is made again without
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from itertools import count
 from typing import Any
@@ -22,7 +23,7 @@ from transformers.cache_utils import Cache, LinearAttentionLayer
 from .cache import KVCache, KVHandle, SlotPool, Snapshot
 from .tree import Branch
 
-_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # Its name differs between versions.
+CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # Its name differs between versions.
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,21 @@ class ScanPlan:
 def is_mixer(module: torch.nn.Module) -> bool:
     """Each of transformers' mixers has a convolution of its own, and takes the cache."""
     convolves = any(isinstance(child, torch.nn.Conv1d) for child in module.children())
-    return convolves and any(name in signature(module.forward).parameters for name in _CACHE_ARGUMENTS)
+    return convolves and any(name in signature(type(module).forward).parameters for name in CACHE_ARGUMENTS)
 
 
 class Mixer:
     """Runs one layer's mixer over a plan's pieces."""
 
     def __init__(self, module: torch.nn.Module, layer: int, state_count: int) -> None:
-        self._forward, self._layer, self._state_count = module.forward, layer, state_count
-        self._cache_argument = next(n for n in _CACHE_ARGUMENTS if n in signature(module.forward).parameters)
+        self._forward, self._layer, self._state_count = (
+            partial(type(module).forward, module),
+            layer,
+            state_count,
+        )
+        self._cache_argument = next(
+            n for n in CACHE_ARGUMENTS if n in signature(type(module).forward).parameters
+        )
 
     def __call__(self, packing: Any, inputs: Tensor) -> Tensor:
         """[tokens, hidden size] in and out."""

@@ -1,12 +1,15 @@
-"""Trying the fast path on a family that the tests don't cover, against the model's own forward pass."""
+"""Trying a cached path on a family that the tests don't cover, against the model's own forward pass."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..loading import precision
-from .network import Network
+
+if TYPE_CHECKING:
+    from .network import Network
 
 _LENGTH, _FORK = 12, 5
 # Of the typical logit's error, over the logits' spread. Rounding stays well below it, and a token that
@@ -27,24 +30,34 @@ class Trial:
             tokens = torch.from_numpy(self._tokens).to(base.device)
             self._expected = base(input_ids=tokens, use_cache=False).logits.float()
 
-    def check(self, network: Network) -> None:
+    def check(self, network: "Network") -> None:
         """Raise NotImplementedError unless a training pass, a prefill and a decode step all agree with it."""
         late = np.arange(_FORK, _LENGTH)
         with torch.no_grad():
             states = network.states(list(self._tokens), [late] * len(self._tokens))
             self._compare("a training pass", network.head(states, None), self._expected[:, _FORK:])
-        handles: Any = [None] * len(self._tokens)
-        with torch.inference_mode():
-            for name, length in (
-                ("a prefill", _FORK + 2),
-                ("a second prefill", _LENGTH - 1),
-                ("a decode step", _LENGTH),
-            ):
-                states, handles = network.forward_cached(list(self._tokens[:, :length]), handles)
-                self._compare(name, network.head(states, None), self._expected[:, length - 1])
-            self._check_states_are_used(network, handles)
 
-    def _check_states_are_used(self, network: Network, handles: Any) -> None:
+        def read(sequences: list[np.ndarray], handles: Any) -> tuple[torch.Tensor, Any]:
+            states, handles = network.forward_cached(sequences, handles)
+            return network.head(states, None), handles
+
+        self._check_states_are_used(network, self.check_rollout(read))
+
+    @torch.inference_mode()
+    def check_rollout(self, read: Callable[[list[np.ndarray], Any], tuple[torch.Tensor, Any]]) -> Any:
+        """`read` takes sequences and their handles, and gives logits and new handles. The last are returned."""
+        handles = [None] * len(self._tokens)
+        for name, length in {
+            "a prefill": _FORK + 2,
+            "a second prefill": _LENGTH - 1,
+            "a decode step": _LENGTH,
+        }.items():
+            logits, handles = read(list(self._tokens[:, :length]), handles)
+            self._compare(name, logits, self._expected[:, length - 1])
+        return handles
+
+    @torch.inference_mode()
+    def _check_states_are_used(self, network: "Network", handles: Any) -> None:
         """Some mixers start from zero whenever they get several tokens, which bfloat16's rounding could hide."""
         stores: dict[Any, torch.Tensor] = network.cache.snapshots.stores
         recurrent = [store.fill_(torch.nan) for (_, kind, _), store in stores.items() if kind == "recurrent"]

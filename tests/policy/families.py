@@ -53,6 +53,7 @@ TESTED = tiny.FAST | tiny.PLAIN | {
 TRIED = {
     "cohere": _DENSE | {"logit_scale": 0.3},
     "phi": _DENSE,  # The head has a bias.
+    "phimoe": _DENSE | {"num_local_experts": 4, "sliding_window": 12},  # The window is only in the mask.
     "stablelm": _DENSE,  # Its layers pass no extra argument on to attention.
     "deepseek_v3": _DENSE | {  # Values are smaller than keys.
         "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4,
@@ -66,7 +67,10 @@ TRIED = {
 MULTIMODAL = {
     "gemma3": {"vision_config": _VISION | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4}
 }
-UNPACKABLE = {"bloom": {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}}
+UNPACKABLE = {
+    "bloom": {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4},
+    "jamba": _DENSE | {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 8},
+}
 EVERY = TESTED | TRIED | MULTIMODAL | UNPACKABLE
 
 

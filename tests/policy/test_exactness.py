@@ -55,7 +55,7 @@ def test_new_weights_are_not_mixed_with_an_old_cache(family):
     learner = Learner(policy, settings, Ranks())
     [[first]] = tiny.converse(policy, [SCRIPTS[0][:1]])
     count = len(first.turn.choices)
-    learner.learn([Sample(first.turn, (1.0,) * count, ((),) * count)], 1, 0)
+    learner.update([Sample(first.turn, (1.0,) * count, ((),) * count)], 1, 0)
 
     request = Request(first.context, "A key.", tiny.ACTIONS, 8, np.random.default_rng(0))
     [(_, second)] = policy.answer([request])

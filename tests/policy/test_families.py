@@ -14,14 +14,17 @@ from foresay.policy.engine.architecture import TESTED_FAMILIES
 from foresay.policy.engine.branches import PlainBranches
 from foresay.policy.engine.network import PlainNetwork
 from foresay.policy.engine.packed import PackedNetwork, is_packable
-from foresay.policy.loading import base_of, decoder_layers, trainable
+from foresay.policy.loading import adapt, base_of, decoder_layers, trainable
 from foresay.policy.scoring import score
+from foresay.policy.settings import ModelSettings
 from tests import tiny
 from tests.policy import families
 from tests.policy.test_exactness import SCRIPTS, assert_close, count_tokens, sampled, turns_of
 
 PACKED = [family for family in families.EVERY if family not in families.UNPACKABLE]
 HYBRIDS = ["lfm2", "qwen3_5_text", "granitemoehybrid"]
+# With LoRA on the top layer and checkpointing: a family for each kind of layer that is skipped or run again.
+TOP_LAYER = ["llama", "gpt2", "gemma3_text", "gemma4_text", "gpt_oss", "phi3", "lfm2", "qwen3_next"]
 
 
 def last_logprob(model, turn, choice, temperature):
@@ -44,7 +47,7 @@ def test_every_family_that_skips_the_trial_is_tested():
 
 @pytest.mark.parametrize(
     "family, lora_layers",
-    [*((family, None) for family in families.EVERY), *((family, 1) for family in families.TESTED)],
+    [*((family, None) for family in families.EVERY), *((family, 1) for family in TOP_LAYER)],
 )
 def test_logprobs_and_gradients_equal_a_plain_forward_pass(family, lora_layers):
     model, reference = (families.tuned_model(family, lora_layers=lora_layers) for _ in range(2))
@@ -129,9 +132,9 @@ def test_side_branches_equal_a_plain_pass_with_a_masked_adapter_and_read_only_th
     torch.testing.assert_close(adapter.states_and_gradients(branches), expected, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", [*HYBRIDS, *families.UNPACKABLE])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_hybrid_is_exact_however_conversations_fork_go_back_and_share_passes(family, seed):
+def test_a_cache_is_exact_however_conversations_fork_go_back_and_share_passes(family, seed):
     model, reference = families.tuned_model(family), base_of(families.tuned_model(family))
     network, rng = (
         families.policy(model, batch_tokens=[4096, 8, 1][seed]).network,
@@ -147,8 +150,10 @@ def test_a_hybrid_is_exact_however_conversations_fork_go_back_and_share_passes(f
         with torch.inference_mode():
             states, handles = network.forward_cached(sequences, [kv for _, kv in parents])
             trained = network.states(sequences, [np.array([len(each) - 1]) for each in sequences])
-            expected = [reference.base_model(torch.tensor(each)[None])[0][0, -1] for each in sequences]
-        assert_close(states, torch.stack(expected))
+            expected = [
+                reference(torch.tensor(each)[None], use_cache=False).logits[0, -1] for each in sequences
+            ]
+        assert_close(network.head(states, None), torch.stack(expected))
         assert_close(trained, states)
         held = held[-2:] + list(zip(sequences, handles, strict=True))
 
@@ -172,6 +177,23 @@ def test_a_hybrid_reads_no_more_than_attention_does_when_the_template_rewrites_h
     assert sum(scanned) < 1.5 * len(prefixes)
 
 
+def test_a_model_that_cannot_be_packed_still_reads_each_token_once():
+    policy = families.policy(families.tuned_model("bloom"), reasoning_tokens=3)
+    assert "KV cache" in policy.network.description
+    read = count_tokens(policy.base.get_input_embeddings())
+    last = turns_of(policy, SCRIPTS[:1])[-1]
+    assert sum(read) == len(last.prompt) + last.choices[-1].index
+
+
+def test_a_model_whose_own_cache_is_wrong_reads_whole_episodes(caplog):
+    base = families.base_model("bloom")
+    base.transformer.h[1].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    policy = families.policy(base)
+    assert "no KV cache" in policy.network.description and "own KV cache can't be used" in caplog.text
+    turns = turns_of(policy, SCRIPTS[1:2])
+    assert_close(sampled(turns), plain_logprobs(base, turns))
+
+
 def test_a_model_whose_tokens_meet_outside_attention_fails_the_trial_and_is_left_as_it_was(caplog):
     base = families.base_model("cohere")
     base.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
@@ -189,10 +211,28 @@ def test_rounding_to_bfloat16_does_not_fail_the_trial(family):
 
 def test_a_mixer_that_ignores_its_saved_state_fails_the_trial_however_small_the_error(monkeypatch, caplog):
     monkeypatch.setitem(trial._TOLERANCE, torch.float32, 10.0)
-    mamba_1 = {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 8}
-    monkeypatch.setitem(families.EVERY, "jamba", families.TRIED["phi"] | mamba_1)
     assert not is_packable(families.base_model("jamba"))
     assert "can't go on from a saved state" in caplog.text
+
+
+@pytest.mark.parametrize("lora_layers", [None, 1])
+def test_lora_on_a_mixture_of_experts_keeps_to_its_layers_however_often_it_is_saved(tmp_path, lora_layers):
+    model = families.tuned_model("qwen3_next", lora_layers=lora_layers)
+    names = set(trainable(model))
+    assert {name.split(".")[4] for name in names} == ({"2"} if lora_layers else {"0", "1", "2"})
+    assert any("shared_expert.up_proj" in name for name in names)
+    assert not any(".experts." in name for name in names)
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+        model = adapt(families.base_model("qwen3_next"), ModelSettings(name="", adapter=str(tmp_path)))
+        assert set(trainable(model)) == names
+
+
+@pytest.mark.parametrize("family", ["lfm2", "phi3"])
+def test_a_second_policy_can_take_over_the_same_model(family):
+    model = families.tuned_model(family)
+    first, second = (sampled(turns_of(families.policy(model), SCRIPTS[2:3])) for _ in range(2))
+    assert_close(first, second)
 
 
 def test_long_rows_with_sinks_attend_in_pieces_with_the_same_gradient(monkeypatch):
@@ -212,7 +252,7 @@ def test_long_rows_with_sinks_attend_in_pieces_with_the_same_gradient(monkeypatc
         ("llama", "llama in float32 on cpu: packed passes with a shared KV cache.$"),
         ("qwen3_5_text", "2 recurrent layers"),
         ("qwen3_moe", "LoRA does not reach the routed experts"),
-        ("bloom", "no KV cache"),
+        ("bloom", "its own forward pass and KV cache"),
     ],
 )
 def test_the_description_names_the_path_and_what_lora_misses(family, said):
