@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,15 +13,19 @@ from ..episodes.turns import Turn
 from .decoding.sampling import IMPOSSIBLE, SampleRequest, by_kind, distributions
 from .engine.network import Network
 
-_FREE_ROWS = 512  # at a time: logits over the whole vocabulary are the largest tensors of an update
+# Logits over the whole vocabulary are the largest tensors of an update. Only so many rows of them are kept.
+_FREE_ROWS = 512
+_CPU_LOGITS = (
+    2**22
+)  # At a time. The allocator takes larger tensors from the system anew each time, which is slow.
 
 
 @dataclass(frozen=True)
 class Scores:
     """A row for each choice of each turn, in order."""
 
-    logprobs: Tensor  # [choices]: of the token that was chosen
-    options: Tensor  # [choices, most options]: of each option, and IMPOSSIBLE past a choice's last
+    logprobs: Tensor  # [choices]: of the token that was chosen.
+    options: Tensor  # [choices, most options]: of each option, and IMPOSSIBLE past a choice's last.
 
 
 def read_tokens(turn: Turn) -> np.ndarray:
@@ -29,30 +34,33 @@ def read_tokens(turn: Turn) -> np.ndarray:
 
 
 def score(network: Network, turns: Sequence[Turn], temperature: float) -> Scores:
+    """The logprobs of the turns' choices, from one pass. Numbers are scored at temperature 1."""
     positions = [np.array([len(turn.prompt) + choice.index - 1 for choice in turn.choices]) for turn in turns]
     states = network.states([read_tokens(turn) for turn in turns], positions, [turn.kv for turn in turns])
     chosen = [(choice, turn.token_of(choice)) for turn in turns for choice in turn.choices]
-    questions = [SampleRequest(c.options, 1.0 if c.role == "number" else temperature) for c, _ in chosen]
+    requests = [SampleRequest(c.options, 1.0 if c.role == "number" else temperature) for c, _ in chosen]
     columns = torch.tensor(
         [[c.options.index(token) if c.options else token] for c, token in chosen], device=states.device
     )
 
     def logprobs_of(rows: list[int], states: Tensor) -> tuple[Tensor, Tensor]:
-        every = distributions(network.head, states, [questions[row] for row in rows])
+        every = distributions(network.head, states, [requests[row] for row in rows])
         return every.gather(1, columns[rows])[:, 0], every
 
-    held, free = by_kind(questions)
+    held, free = by_kind(requests)
     logprobs = torch.zeros(len(chosen), device=states.device)
-    options = logprobs.new_full((len(chosen), max(len(q.options or ()) for q in questions)), IMPOSSIBLE)
+    options = logprobs.new_full((len(chosen), max(len(q.options or ()) for q in requests)), IMPOSSIBLE)
     if held:
         logprobs[held], options[held] = logprobs_of(held, states[held])
-    for start in range(0, len(free), _FREE_ROWS):
-        rows = free[start : start + _FREE_ROWS]
-        if len(free) <= _FREE_ROWS:
-            logprobs[rows] = logprobs_of(rows, states[rows])[0]
-        else:  # made again in the backward pass, so that only one piece is ever held
-            piece = checkpoint(
-                lambda *inputs: logprobs_of(*inputs)[0], rows, states[rows], use_reentrant=False
-            )
-            logprobs[rows] = piece  # type: ignore
+
+    def score_free(rows: list[int], states: Tensor) -> Tensor:
+        return logprobs_of(rows, states)[0]
+
+    if len(free) > _FREE_ROWS:  # The backward pass makes the logits again, so only one piece is ever held.
+        score_free = partial(checkpoint, score_free, use_reentrant=False)  # type: ignore
+    vocabulary = network.base.get_output_embeddings().out_features
+    at_a_time = min(_FREE_ROWS, _CPU_LOGITS // vocabulary) if states.is_cpu else _FREE_ROWS
+    for start in range(0, len(free), at_a_time):
+        rows = free[start : start + at_a_time]
+        logprobs[rows] = score_free(rows, states[rows])
     return Scores(logprobs, options)
