@@ -1,61 +1,35 @@
 """A local model as a policy: it answers many conversations at once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..common.errors import InputError
 from ..episodes.records import Provenance
 from ..episodes.reply import TAGS
 from ..episodes.turns import Turn
 from .decoding.chat import Chat, Context
-from .decoding.grammar import Draft, Grammar, Writer
+from .decoding.grammar import Draft, Grammar
 from .decoding.prompt import Prompt
-from .decoding.sampling import SampledToken, SampleRequest, restrict_head
+from .decoding.sampling import restrict_head
 from .decoding.tools import split_tools
-from .engine.cache import KVHandle
 from .engine.network import Network, PlainNetwork
 from .engine.packed import PackedNetwork, is_packable
 from .exchange import Answer, Request
 from .loading import Model, adapter_digest, base_of
-from .sampler import Continuation, LocalSampler, Sampler
+from .sampler import Generation, LocalSampler, Sampler
 from .settings import SamplingSettings
 
 _TAG_ROOM = 32  # Tokens kept free for the tags and the number.
 
 
-@dataclass
-class _Writing:
-    """A reply under way."""
-
-    index: int
-    request: Request
-    asked: Context
-    prompt: np.ndarray
-    draft: Draft
-    writer: Writer
-    kv: KVHandle | None
-    pending: SampleRequest = field(init=False)  # The draw that the writer is waiting for.
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return np.concatenate([self.prompt, np.array(self.draft.tokens, dtype=np.int64)])
-
-    def continuation(self) -> Continuation:
-        uniform = self.request.rng.random()
-        return Continuation(self.tokens, self.scripted_request(), uniform, self.request.greedy, self.kv)
-
-    def scripted_request(self) -> SampleRequest:
-        if len(self.draft.tokens) >= len(self.request.script):
-            return self.pending
-        token = self.request.script[len(self.draft.tokens)]
-        if self.pending.options and token not in self.pending.options:
-            raise InputError("This policy can't write a recorded reply. Name the run that recorded it.")
-        return replace(self.pending, scripted=token)
+def context_limit(config: Any, sampling: SamplingSettings) -> int:
+    """The most tokens that a prompt and its reply may have, for a model with this transformers config."""
+    own = getattr(config.get_text_config(), "max_position_embeddings", sampling.context_tokens)
+    return min(sampling.context_tokens, own)
 
 
 class Policy:
@@ -73,10 +47,7 @@ class Policy:
         self.model, self.prompt, self.sampling = model, prompt, sampling
         self.base = base_of(model)
         self._batch_tokens, self._cuda_graphs = batch_tokens, cuda_graphs
-        config = self.base.config.get_text_config()
-        limit = min(
-            sampling.context_tokens, getattr(config, "max_position_embeddings", sampling.context_tokens)
-        )
+        limit = context_limit(self.base.config, sampling)
         reply_room = sampling.reasoning_tokens + sampling.reply_tokens + _TAG_ROOM
         stops = getattr(self.base.generation_config, "eos_token_id", None)
         stops = [stops] if isinstance(stops, int) else stops or []
@@ -90,11 +61,15 @@ class Policy:
             network = PackedNetwork(self.model, self._batch_tokens, self._cuda_graphs)
         else:
             network = PlainNetwork(self.model, self._batch_tokens)
-        rows = torch.arange(len(self.base.get_output_embeddings().weight))
-        unused = ~torch.isin(rows, torch.tensor(list(self.chat.tokenizer.get_vocab().values())))
-        if unused.any():  # Rollouts and updates both take their logits from this head.
-            network.head = restrict_head(network.head, unused.to(network.device))  # type: ignore
+        if self.unused_tokens.any():  # Rollouts and updates both take their logits from this head.
+            network.head = restrict_head(network.head, self.unused_tokens.to(network.device))  # type: ignore
         return network
+
+    @cached_property
+    def unused_tokens(self) -> torch.Tensor:
+        """Marks the model's token ids that the tokenizer lacks: [vocabulary], boolean."""
+        rows = torch.arange(len(self.base.get_output_embeddings().weight))
+        return ~torch.isin(rows, torch.tensor(list(self.chat.tokenizer.get_vocab().values())))
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -118,35 +93,24 @@ class Policy:
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         """Yield each request's index and answer as soon as it is written, while the others go on."""
-        writing = [self._begin(index, request) for index, request in enumerate(requests)]
-        drawn: list[Any] = [None] * len(writing)  # Sending None starts a writer.
-        while True:
-            unfinished = []
-            for reply, token in zip(writing, drawn, strict=True):
-                try:
-                    reply.pending = reply.writer.send(token)
-                    unfinished.append(reply)
-                except StopIteration:
-                    yield reply.index, self._finish(reply)
-            if not (writing := unfinished):
-                return
-            drawn = self._draw(writing)
+        return self.write_replies(requests, self.sampler)
 
-    def _begin(self, index: int, request: Request) -> _Writing:
+    def write_replies(self, requests: Sequence[Request], sampler: Sampler) -> Iterator[tuple[int, Answer]]:
+        """The answers as the policy's own weights write them, with the tokens drawn by this sampler."""
+        replies = [self._begin(index, request) for index, request in enumerate(requests)]
+        forced = [reply for reply in replies if reply.is_done]
+        for reply in chain(forced, sampler.generate([reply for reply in replies if not reply.is_done])):
+            yield reply.index, self._finish(reply)
+
+    def _begin(self, index: int, request: Request) -> Generation:
         asked = self.ask(request.context, request.observation, request.admissible, request.steps_left)
         draft = Draft()
         writer = self.grammar.write(
             draft, request.admissible, request.action, request.draw_number, self.writes_number
         )
-        return _Writing(index, request, asked, np.array(asked.tokens), draft, writer, asked.kv)
+        return Generation(index, request, asked, draft, writer)
 
-    def _draw(self, writing: list[_Writing]) -> list[SampledToken]:
-        sampled = self.sampler.sample([reply.continuation() for reply in writing])
-        for reply, (_, kv) in zip(writing, sampled, strict=True):
-            reply.kv = kv
-        return [token for token, _ in sampled]
-
-    def _finish(self, reply: _Writing) -> Answer:
+    def _finish(self, reply: Generation) -> Answer:
         tokens, request = tuple(reply.draft.tokens), reply.request
         context = self.chat.answer(reply.asked, tokens, reply.kv)
         for_update = reply.kv if self.network.frozen or self.network.tapped else None

@@ -14,6 +14,7 @@ from ..common.errors import InputError, did_you_mean
 PolicyLoss = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 _LARGEST_GAP = 20  # Between logprobs. It is far outside any clip range, and short of overflow.
+_LARGEST_RATIO = 2.0  # Of a stale token's weight, so that no rare token swamps an update.
 
 
 def ppo_loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
@@ -36,6 +37,23 @@ def find_policy_loss(name: str) -> PolicyLoss:
     if name not in POLICY_LOSSES:
         raise InputError(f"train.loss: there is no loss {name!r}. {did_you_mean(name, POLICY_LOSSES)}")
     return POLICY_LOSSES[name]
+
+
+def with_truncated_ratio(loss: PolicyLoss) -> PolicyLoss:
+    """The loss for one step on tokens that older weights sampled.
+
+    Each token's gradient is weighted by its probability now over the sampled one, up to `_LARGEST_RATIO`. What
+    the last update did to that ratio is no reason to clip it, so `loss` sees the present weights as the old ones.
+    """
+
+    def corrected(
+        logprobs: Tensor, sampled: Tensor, advantages: Tensor, clip: float
+    ) -> tuple[Tensor, Tensor]:
+        ratio = (logprobs.detach() - sampled).exp()
+        terms, _ = loss(logprobs, logprobs.detach(), ratio.clamp(max=_LARGEST_RATIO) * advantages, clip)
+        return terms, ratio > _LARGEST_RATIO
+
+    return corrected
 
 
 def kl_loss(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
 """Where a run's episodes come from. By default they are played in an environment."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from math import ceil
+
+import numpy as np
+import torch
 
 from ..common.digests import short_digest
 from ..common.errors import InputError
@@ -11,9 +15,14 @@ from ..common.progress import progress
 from ..common.ranks import Ranks
 from ..config.settings import Settings
 from ..episodes.records import Episode, LostEpisode
-from ..episodes.turns import Group
+from ..episodes.turns import Attempt, Group
+from ..policy.engine.vllm_checks import check_server
+from ..policy.engine.vllm_engine import VllmEngine, connect
+from ..policy.engine.vllm_sampler import VllmSampler
+from ..policy.exchange import Answerer
 from ..policy.policy import Policy
 from ..rollouts.env_pool import EnvPool, Split
+from ..rollouts.loading import policy_weights
 from ..rollouts.play import play_groups
 from ..rollouts.seeds import (
     Purpose,
@@ -36,6 +45,7 @@ _FEWEST_HELD_OUT = 48  # Episodes. Fewer say too little about the number's level
 class OnlineSource:
     def __init__(self, settings: Settings, ranks: Ranks, envs: EnvPool) -> None:
         self.settings, self.ranks, self.envs = settings, ranks, envs
+        self.vllm = VllmEngine(settings.compute.vllm, ranks) if settings.compute.vllm else None
         self.train, self.test = self.split("train"), self.split(settings.test.split)
         self.check_unseen(self.test, settings.test.tasks)
         self._digest = short_digest(self.train.version, self.test.version, str(len(self.train.task_ids)))
@@ -64,17 +74,22 @@ class OnlineSource:
 
     def collect_groups(self, policy: Policy, iteration: int) -> list[Group]:
         """Play this rank's share of an iteration's tasks. Each group holds the attempts at one task."""
+        return self.play_then_sync(policy, partial(self.play_iteration, policy, iteration))
+
+    def play_iteration(self, policy: Answerer, iteration: int) -> list[Group]:
+        """The same, without meeting the other ranks."""
         settings = self.settings
         tasks = training_tasks(self.train.task_ids, settings.seed, iteration, settings.train.tasks)
         mine, attempts = self.ranks.shard(tasks), settings.train.attempts
-        return self.play_then_sync(
-            policy,
-            lambda: list(play_groups(policy, self.envs, self.train, mine, attempts, settings.draws_numbers)),
-        )
+        return list(play_groups(policy, self.envs, self.train, mine, attempts, settings.draws_numbers))
 
     def compute_advantages(
         self, estimator: AdvantageEstimator, policy: Policy, groups: Sequence[Group]
     ) -> list[Sample]:
+        if (
+            self.vllm and policy.network.tapped
+        ):  # The value head reads hidden states, which vLLM doesn't give.
+            groups = [replace(g, attempts=tuple(_read(policy, a) for a in g.attempts)) for g in groups]
         return estimator.compute_advantages(groups)
 
     def outcome_weights(self, held_out: Sequence[Episode] = ()) -> tuple[float, float]:
@@ -108,6 +123,44 @@ class OnlineSource:
         return play_groups(policy, self.envs, split, tasks, attempts)
 
     def play_then_sync(self, policy: Policy, play: Callable[[], Result]) -> Result:
-        """Play within the GPU's memory, then wait for the other ranks."""
+        """Play on the run's rollout engine and within the GPU's memory, then wait for the other ranks."""
         economise = partial(economise_rollout, policy.network, self.envs)
-        return self.ranks.run_then_sync(partial(within_memory, play, economise))
+        with self.sampling(policy):
+            return self.ranks.run_then_sync(partial(within_memory, play, economise))
+
+    @contextmanager
+    def sampling(self, policy: Policy) -> Iterator[None]:
+        """With `compute.vllm`, the servers sample for the policy in this block, from its weights at the start."""
+        own = policy.sampler
+        if self.vllm and not isinstance(own, VllmSampler):
+            policy.sampler = self.vllm.sampler(policy)
+        try:
+            yield
+        finally:
+            policy.sampler = own
+
+
+def check_vllm(settings: Settings) -> None:
+    """Refuse the settings that can't go with `compute.vllm`, and servers that are set up wrongly."""
+    urls, is_stale = settings.compute.vllm, settings.train.staleness > 0
+    if is_stale and not urls:
+        raise InputError(
+            "train.staleness=1 needs vLLM to play during the update. Set compute.vllm, or unset it."
+        )
+    if is_stale and settings.offline.data:
+        raise InputError("train.staleness=1 has no rollout to overlap with offline.data. Unset it.")
+    if urls and settings.model.tuning == "full":
+        raise InputError(
+            "compute.vllm is sent LoRA adapters, which model.tuning=full has none of. Unset either."
+        )
+    for server in connect(urls or ()):
+        check_server(server, policy_weights(settings.model), settings.sampling)
+
+
+@torch.inference_mode()
+def _read(policy: Policy, attempt: Attempt) -> Attempt:
+    """The attempt, with each turn's prompt in our own KV cache."""
+    prompts = [np.array(turn.prompt) for turn in attempt.turns]
+    _, handles = policy.network.forward_cached(prompts, [turn.kv for turn in attempt.turns])
+    turns = (replace(turn, kv=kv) for turn, kv in zip(attempt.turns, handles, strict=True))
+    return replace(attempt, turns=tuple(turns))

@@ -34,7 +34,7 @@ from .final_fit import fit_confidence
 from .losses import find_policy_loss
 from .metrics import MetricsLog, check_trackers, for_the_bar, why_nothing_is_learnt
 from .offline import OfflineSource
-from .online import OnlineSource
+from .online import OnlineSource, check_vllm
 from .oom import ADVICE
 from .trainer import Trainer
 from .validation import Validation
@@ -160,6 +160,7 @@ def check_settings(settings: Settings, processes: int) -> None:
     find_policy_loss(train.loss)
     check_trackers(settings)
     load_tokenizer(model)
+    check_vllm(settings)
 
 
 def save(rollouts: OnlineSource, policy: Policy, folder: Path) -> None:

@@ -4,10 +4,13 @@ The policy is trained by GRPO, except that advantages are not divided by a devia
 By default it gets no gradient from the number, which the confidence adapter learns beside it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 from ..common.errors import InputError
 from ..episodes.records import Episode, LostEpisode
+from ..episodes.turns import Group
 from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.policy import Policy
 from .advantages import AdvantageEstimator
@@ -16,6 +19,7 @@ from .learner import Learner
 from .metrics import Metrics, describe
 from .online import OnlineSource
 from .optimizer import ShardedAdam
+from .overlap import OverlappedRollouts, StaleLearner
 
 
 class Trainer:
@@ -25,7 +29,11 @@ class Trainer:
         self.source, self.policy = source, policy
         settings, ranks = self.settings, self.ranks = source.settings, source.ranks
         self.advantages = AdvantageEstimator(policy.network, settings, ranks)
-        self.learner = Learner(policy, settings, ranks) if settings.trains_policy else None
+        is_stale = settings.train.staleness > 0
+        self._overlapped = OverlappedRollouts(source, policy, self.advantages) if is_stale else None
+        self.learner = None
+        if settings.trains_policy:
+            self.learner = (StaleLearner if is_stale else Learner)(policy, settings, ranks)
         self.confidence = None
         if isinstance(policy, ConfidencePolicy) and not settings.control:
             self.confidence = ConfidenceLearner(policy, settings, ranks)
@@ -34,13 +42,36 @@ class Trainer:
     def iterate(self, iteration: int) -> tuple[list[Episode | LostEpisode], Metrics]:
         """Play one batch of groups and learn from it. Returns every rank's episodes, and the metrics."""
         began, waited = perf_counter(), self.ranks.waited
-        groups = self.source.collect_groups(self.policy, iteration)
-        everyone = self.ranks.unshard([group.episodes for group in groups])
-        episodes = [episode for group in everyone for episode in group]
-        if not (played := sum(isinstance(episode, Episode) for episode in episodes)):
-            raise InputError(f"Every episode of iteration {iteration + 1} was lost. The first: {episodes[0]}")
-        metrics = describe(everyone) | {"rollout_seconds": perf_counter() - began}
+        with self._groups(iteration) as groups:
+            everyone = self.ranks.unshard([group.episodes for group in groups])
+            episodes = [episode for group in everyone for episode in group]
+            if not (played := sum(isinstance(episode, Episode) for episode in episodes)):
+                raise InputError(
+                    f"Every episode of iteration {iteration + 1} was lost. The first: {episodes[0]}"
+                )
+            update_began = perf_counter()
+            learnt = self._learn(groups, played, iteration)
+            update_seconds = perf_counter() - update_began
+        seconds = perf_counter() - began
+        return episodes, {
+            **describe(everyone),
+            "rollout_seconds": seconds - update_seconds,  # Less whatever the update overlapped.
+            **learnt,
+            "seconds": seconds,
+            "waiting_seconds": self.ranks.waited - waited,
+        }
 
+    @contextmanager
+    def _groups(self, iteration: int) -> Iterator[list[Group]]:
+        if self._overlapped:
+            with self._overlapped.groups(iteration) as groups:
+                yield groups
+        else:
+            with self.source.sampling(self.policy):  # Offline, the advantages sample replies too.
+                yield self.source.collect_groups(self.policy, iteration)
+
+    def _learn(self, groups: list[Group], played: int, iteration: int) -> Metrics:
+        metrics: Metrics = {}
         # The number's gradient comes first, while the KV cache still holds the episodes.
         if self.confidence:
             attempts = [attempt for group in groups for attempt in group.attempts]
@@ -52,10 +83,7 @@ class Trainer:
         # Its step comes last, so that a stop during the policy's update leaves a whole iteration.
         if self.confidence:
             self.confidence.step(iteration)
-        return episodes, metrics | {
-            "seconds": perf_counter() - began,
-            "waiting_seconds": self.ranks.waited - waited,
-        }
+        return metrics
 
     @property
     def optimizers(self) -> dict[str, ShardedAdam]:
