@@ -3,18 +3,20 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ..common.errors import InputError
 from ..episodes.messages import Message, join_messages
 from ..episodes.records import Provenance, Step
+from ..episodes.reply import CONF, END_CONF
 from ..episodes.turns import Turn
 from .decoding.alignment import FindFields
 from .decoding.chat import Context
+from .decoding.markers import escape_tags
 from .decoding.prompt import Prompt
 from .decoding.roles import to_api_messages, to_messages
 from .decoding.server_logprobs import read_likeliest_number, read_signals
@@ -27,6 +29,8 @@ except ImportError as error:
     raise InputError('Playing against a server needs its client. Run: pip install ".[server]"') from error
 
 log = logging.getLogger(__name__)
+
+Returned = TypeVar("Returned")
 
 KEY_VARIABLE = "FORESAY_API_KEY"  # Not OpenAI's own, whose key would then go to any address that is named.
 _RETRIES = 4
@@ -65,15 +69,7 @@ class ServerPolicy:
         concurrency: int,
         find_fields: FindFields = lambda _: {},
     ) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.query:
-            raise InputError(
-                f"--server takes a plain address, such as http://localhost:8000/v1. A key goes in {KEY_VARIABLE}."
-            )
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        self._client = openai.OpenAI(
-            base_url=url, api_key=self._key or "none", max_retries=_RETRIES, timeout=_TIMEOUT
-        )
+        self._client = open_client(url)
         self._model, self._prompt, self._concurrency = model, prompt, concurrency
         self._find_fields = find_fields
         self._sampling = sampling.model_copy(update={"constrained": False})
@@ -87,16 +83,10 @@ class ServerPolicy:
         return Provenance(self._model, self._prompt.digest, self._sampling.model_dump() | adapted, env, split)
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer | NoAnswer]]:
-        threads = ThreadPoolExecutor(self._concurrency)
-        try:
-            pending = {threads.submit(self._answer, request): index for index, request in enumerate(requests)}
-            for future in as_completed(pending):
-                answer, faults = future.result()
-                if isinstance(answer, Answer):
-                    self._report(answer.step, faults)
-                yield pending[future], answer
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        for index, (answer, faults) in in_threads(self._answer, requests, self._concurrency):
+            if isinstance(answer, Answer) and requests[index].action is None:
+                self._report(answer.step, faults)
+            yield index, answer
 
     def _adapt_to_server(self) -> None:
         """Find the least change to our requests that the server takes, and see which logprobs it then gives."""
@@ -133,7 +123,7 @@ class ServerPolicy:
         candidates = named or [name for name in untried if name != "max_completion_tokens"]
         if not candidates or not isinstance(error, _REFUSALS):
             raise InputError(
-                f"{self._client.base_url} gave no answer as {self._model!r}: {self._describe(error)} "
+                f"{self._client.base_url} gave no answer as {self._model!r}: {describe_error(error)} "
                 f"Check --server, model.name and {KEY_VARIABLE}."
             )
         return candidates[0]
@@ -148,6 +138,8 @@ class ServerPolicy:
         message = self._prompt.message(
             request.observation, request.admissible, request.steps_left, not earlier
         )
+        if request.action is not None:
+            return self._with_given_action(request, request.action, (*earlier, message)), []
         history, seed = (*earlier, message), int(request.rng.integers(2**31))
         while True:
             try:
@@ -156,7 +148,7 @@ class ServerPolicy:
             except openai.OpenAIError as error:
                 too_long = isinstance(error, openai.BadRequestError) and "context" in str(error.body).lower()
                 if not too_long or len(history) <= 3:
-                    return NoAnswer(self._describe(error)), []
+                    return NoAnswer(describe_error(error)), []
                 # Keep the task, its reply and the later half of the turns.
                 history, cut = history[:2] + history[2 + 2 * (len(history) // 4) :], True
 
@@ -175,6 +167,13 @@ class ServerPolicy:
         return Answer(
             step, Turn((), (), ()), replace(asked, messages=(*history, reply)), signals, asked
         ), faults
+
+    def _with_given_action(self, request: Request, action: str, history: tuple[str, ...]) -> Answer:
+        """The action is written into the conversation with no call. Its number only shows a reply's format."""
+        frame = self._prompt.frame
+        reply = f"{frame.opening}{escape_tags(action)}{frame.closing}{CONF}50{END_CONF}"
+        step = replace(request.step(reply, frame=frame), confidence=None)
+        return Answer(step, Turn((), (), ()), replace(request.context, messages=(*history, reply)))
 
     def _report(self, step: Step, faults: list[str]) -> None:
         """Warn of each fault at its first reply, and again at its 10th, its 100th and so on."""
@@ -204,13 +203,46 @@ class ServerPolicy:
         completion = self._client.chat.completions.create(model=self._model, messages=messages, **options)
         if not getattr(completion, "choices", None) or completion.choices[0].message is None:
             raise openai.OpenAIError("its response holds no reply.")
+        if hasattr(completion, "foresay"):  # It would put its own prompt around ours.
+            raise InputError(
+                f"{self._client.base_url} is foresay serve, but it didn't list its agent. Try again."
+            )
         return completion.choices[0]
 
-    def _describe(self, error: Exception) -> str:
-        text = f"{type(error).__name__}: {_words_of(error)}"
-        if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
-            return "the key was refused."  # Such a message often quotes part of the key.
-        return (text.replace(self._key, "[key]") if self._key else text)[:300]
+
+def open_client(url: str) -> openai.OpenAI:
+    """A client for the endpoint at `url`, with the key in FORESAY_API_KEY."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.query:
+        raise InputError(
+            f"A server is named by a plain address, such as http://localhost:8000/v1. A key goes in {KEY_VARIABLE}."
+        )
+    return openai.OpenAI(base_url=url, api_key=_key() or "none", max_retries=_RETRIES, timeout=_TIMEOUT)
+
+
+def in_threads(
+    call: Callable[[Request], Returned], requests: Sequence[Request], count: int
+) -> Iterator[tuple[int, Returned]]:
+    """Yield each request's index and result as it comes, with at most `count` calls in flight."""
+    threads = ThreadPoolExecutor(count)
+    try:
+        pending = {threads.submit(call, request): index for index, request in enumerate(requests)}
+        for future in as_completed(pending):
+            yield pending[future], future.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def describe_error(error: Exception) -> str:
+    """A client's error, in a line that doesn't hold the key."""
+    text = f"{type(error).__name__}: {_words_of(error)}"
+    if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+        return "the key was refused."  # Such a message often quotes part of the key.
+    return (text.replace(_key(), "[key]") if _key() else text)[:300]
+
+
+def _key() -> str:
+    return os.environ.get(KEY_VARIABLE, "").strip()
 
 
 def _words_of(error: Exception) -> str:

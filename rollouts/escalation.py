@@ -18,7 +18,7 @@ Key = TypeVar("Key")
 ActionFunction = Callable[[tuple[Step, ...], str, Sequence[str] | None], str]
 """Gets the steps that have run, the new observation and its admissible actions. Gives the action to run."""
 
-_NO_TURN = Turn((), (), ())
+NO_TURN = Turn((), (), ())  # For a reply whose tokens are not ours.
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class StrongerFunction:
                 raise InputError(
                     f"--escalate: {self.name} returned {action!r:.60}. Return the action as text."
                 )
-            yield key, Answer(replace(request.step(""), action=action), _NO_TURN, Context())
+            yield key, Answer(replace(request.step(""), action=action), NO_TURN, Context())
 
 
 class Escalator:
@@ -162,10 +162,10 @@ class Escalator:
             played_by=self._stronger.name,
         )
         if refused is None:
-            return Answer(step, _NO_TURN, answer.context)
+            return Answer(step, NO_TURN, answer.context)
         ours = refused.step
         step = replace(step, confidence=ours.confidence, scores=ours.scores, refused_action=ours.action)
-        return Answer(step, _NO_TURN, answer.context, refused.signals)
+        return Answer(step, NO_TURN, answer.context, refused.signals)
 
 
 def refuses(gate: Gate | None, request: HistoryRequest, step: Step) -> bool:

@@ -1,27 +1,19 @@
 """Playing through `foresay serve`, which builds the prompt and decodes as training did."""
 
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from ..common.errors import InputError
 from ..episodes.messages import decode_messages
 from ..episodes.records import Provenance, Step
-from ..episodes.reply import CONF, END_CONF
-from ..episodes.turns import Turn
 from ..policy.decoding.chat import Context
-from ..policy.decoding.markers import escape_tags
-from ..policy.decoding.prompt import Prompt
 from ..policy.exchange import Answer, Answerer, NoAnswer, Request
 from ..policy.policy import Policy
-from ..policy.server import KEY_VARIABLE, ServerPolicy, openai
+from ..policy.server import KEY_VARIABLE, ServerPolicy, describe_error, in_threads, open_client, openai
 from ..policy.settings import SamplingSettings
-from .escalation import EscalatedStep, answer_by_key
+from .escalation import NO_TURN, EscalatedStep
 
-_NO_TURN = Turn((), (), ())
 _LISTING_TIMEOUT = 60.0
 
 
@@ -55,13 +47,7 @@ class ServedAgent:
         return replace(self._provenance, env=env, split=split)
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer | NoAnswer]]:
-        threads = ThreadPoolExecutor(self._concurrency)
-        try:
-            pending = {threads.submit(self._answer, request): index for index, request in enumerate(requests)}
-            for future in as_completed(pending):
-                yield pending[future], future.result()
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        return in_threads(self._answer, requests, self._concurrency)
 
     def _answer(self, request: Request) -> Answer | NoAnswer:
         blank = request.step("")
@@ -70,7 +56,7 @@ class ServedAgent:
         if request.action is not None:
             given = {"role": "assistant", "action": request.action}
             return Answer(
-                replace(blank, action=request.action), _NO_TURN, _Transcript(sent=(*messages, given))
+                replace(blank, action=request.action), NO_TURN, _Transcript(sent=(*messages, given))
             )
 
         body = {"model": self._model, "messages": messages, "seed": int(request.rng.integers(2**31))}
@@ -79,15 +65,16 @@ class ServedAgent:
         try:
             # `chat.completions.create` would check every message against its types, which costs more than the call.
             completion = self._client.post("/chat/completions", body=body, cast_to=object)
-        except openai.APIStatusError as error:
-            if error.status_code < 500:  # The request is at fault, so it would be wrong to count an outage.
-                raise InputError(f"{self._client.base_url} refused a request: {error.message}") from None
-            return NoAnswer(f"{type(error).__name__}: {error}")
         except openai.OpenAIError as error:
-            return NoAnswer(f"{type(error).__name__}: {error}")
+            # A refusal would recur, and counting it as an outage would leave out just the episodes that cause it.
+            if isinstance(error, openai.APIStatusError) and error.status_code < 500:
+                raise InputError(
+                    f"{self._client.base_url} refused a request: {describe_error(error)}"
+                ) from None
+            return NoAnswer(describe_error(error))
         message = completion["choices"][0]["message"]
         step = _step(blank, message["content"], completion["foresay"])
-        return Answer(step, _NO_TURN, _Transcript(sent=(*messages, message)))
+        return Answer(step, NO_TURN, _Transcript(sent=(*messages, message)))
 
 
 def _step(blank: Step, reply: str, served: dict[str, Any]) -> Step:
@@ -127,47 +114,7 @@ def connect_stronger(url: str, model: str | None, first: Policy, concurrency: in
             f"--escalate: {url} lists {len(models)} models. Name one with --escalate-model, and check the "
             f"address and {KEY_VARIABLE}."
         )
-    return _TakesActions(
-        ServerPolicy(url, model or models[0]["id"], first.prompt, first.sampling, concurrency), first.prompt
-    )
-
-
-@dataclass(frozen=True)
-class _TakesActions:
-    """Someone else's server, with a request's given `action` written into its conversation."""
-
-    server: ServerPolicy
-    prompt: Prompt
-
-    def provenance(self, env: str = "", split: str = "") -> Provenance:
-        return self.server.provenance(env, split)
-
-    def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer | NoAnswer]]:
-        frame = self.prompt.frame
-        for index, request in enumerate(requests):
-            if request.action is not None:
-                earlier = request.context.messages
-                message = self.prompt.message(
-                    request.observation, request.admissible, request.steps_left, not earlier
-                )
-                reply = f"{frame.opening}{escape_tags(request.action)}{frame.closing}{CONF}50{END_CONF}"
-                yield (
-                    index,
-                    Answer(request.step(reply, frame=frame), _NO_TURN, Context((*earlier, message, reply))),
-                )
-        yield from answer_by_key(
-            self.server, {i: each for i, each in enumerate(requests) if each.action is None}
-        )
-
-
-def open_client(url: str) -> Any:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.query:
-        raise InputError(
-            f"--server takes a plain address, such as http://localhost:8000/v1. A key goes in {KEY_VARIABLE}."
-        )
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    return openai.OpenAI(base_url=url, api_key=key or "none", max_retries=4, timeout=300)
+    return ServerPolicy(url, model or models[0]["id"], first.prompt, first.sampling, concurrency)
 
 
 def _list_models(client: Any) -> list[dict[str, Any]]:

@@ -191,6 +191,16 @@ def test_a_key_is_required_once_it_is_set_and_for_any_address_but_loopback(tiny_
         serve(tiny_run, host="0.0.0.0")
 
 
+def test_it_is_never_played_as_someone_elses_server_which_would_double_the_prompt(
+    client, tiny_run, tmp_path, monkeypatch
+):
+    with pytest.raises(InputError, match="gives no logprobs"):
+        foresay.rollout(tiny_run, tmp_path / "out.jsonl", server=client.url, signals=["logprobs"])
+    monkeypatch.setattr("foresay.rollouts.remote._list_models", lambda _: [])
+    with pytest.raises(InputError, match="didn't list its agent"):
+        foresay.rollout(tiny_run, tmp_path / "out.jsonl", server=client.url)
+
+
 def test_a_port_that_is_taken_is_refused_before_the_model_is_loaded(tmp_path):
     with listen("127.0.0.1", 0) as taken, pytest.raises(InputError, match="another --host or --port"):
         serve(tmp_path / "no-run", port=taken.getsockname()[1])
