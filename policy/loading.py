@@ -205,7 +205,7 @@ def adapt(base: PreTrainedModel, settings: ModelSettings, seed: int = 0) -> Peft
     config: Any = model.active_peft_config
     if routed_experts(base) and not config.target_parameters:
         # PEFT has shortened the names. Loading them again, it would take `up_proj` to mean the experts' too.
-        config.target_modules = set(model.base_model.targeted_module_names)
+        config.target_modules = set(cast(Any, model.base_model).targeted_module_names)
     return model.eval()
 
 

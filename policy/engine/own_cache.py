@@ -23,10 +23,12 @@ def read_with_own_cache(
     """The logits after each sequence, and its new handle, which takes over the old one's cache."""
     logits, new_handles = [], []
     for row, (tokens, kv) in enumerate(zip(sequences, handles, strict=True)):
-        past = None
+        past, pieces = None, [tokens]
         if kv is not None and kv in cache.own:
-            past = deepcopy(cache.own[kv]) if kv in handles[row + 1 :] else cache.own.pop(kv)
-        past, pieces = _resume(past, kv.tokens, tokens) if past is not None else (None, [tokens])
+            is_shared = kv in handles[row + 1 :]
+            past, pieces = _resume(
+                deepcopy(cache.own[kv]) if is_shared else cache.own.pop(kv), kv.tokens, tokens
+            )
         for piece in pieces:
             last, past = _forward(base, piece, past)
         logits.append(last)  # type: ignore
