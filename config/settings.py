@@ -102,7 +102,7 @@ class OfflineSettings(SettingsSection):
     """A file of episodes or chat logs to train on, in place of an environment."""
     outcomes: str | None = None
     """A second file with the episodes' outcomes, joined on by id."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default={})
     """The file's names for ours, as `--column` gives them: `{ success = "won" }`."""
     instructions: str = ""
     """What the prompt says of the task."""
