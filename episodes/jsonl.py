@@ -18,7 +18,13 @@ from .records import Episode, LostEpisode
 FORMAT = 1
 
 # Most steps have none of these, so they are written only where they differ from these defaults.
-_OPTIONAL_IN_STEP = {"reward": None, "prompt_cut": False, "reply_cut": False}
+_OPTIONAL_IN_STEP = {
+    "reward": None,
+    "prompt_cut": False,
+    "reply_cut": False,
+    "played_by": "",
+    "refused_action": None,
+}
 
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 # Pydantic takes no config for a bare dataclass, so each type is joined with None.
@@ -92,7 +98,7 @@ def _as_record(episode: Episode | LostEpisode) -> Record:
         del record["error"]
     for step in record.get("steps", ()):
         for key, default in _OPTIONAL_IN_STEP.items():
-            if step[key] is default:
+            if step[key] == default:
                 del step[key]
     return record
 

@@ -32,6 +32,10 @@ class Step:
     reward: float | None = None  # What the environment paid for this step, if it grades its episodes.
     prompt_cut: bool = False  # Turns were dropped or shortened to fit the context.
     reply_cut: bool = False  # The reply was ended by its token limit.
+    # The stronger agent whose `action` and `reply` these are, once an episode is escalated. `confidence` and
+    # `scores` stay the first agent's: those that the gate refused at the handover, and none after it.
+    played_by: str = ""
+    refused_action: str | None = None  # At the handover: the first agent's action, which never ran.
 
 
 @dataclass(frozen=True)

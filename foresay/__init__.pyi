@@ -7,6 +7,7 @@ from .episodes.jsonl import write_episodes as write_episodes
 from .episodes.records import Episode as Episode
 from .episodes.records import Step as Step
 from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.report.benefit_plots import plot_benefits as plot_benefits
 from .experiments.ablation.run import ablate as ablate
 from .experiments.baselines.run import baselines as baselines
 from .experiments.distillation import distil as distil
@@ -23,4 +24,5 @@ from .rl.train import train as train
 from .rollouts.agent import Agent as Agent
 from .rollouts.rollout import rollout as rollout
 from .serving.export import export as export
+from .serving.server import serve as serve
 from .version import __version__ as __version__

@@ -22,18 +22,6 @@ NO_TURN = Turn((), (), ())  # For a reply whose tokens are not ours.
 
 
 @dataclass(frozen=True)
-class EscalatedStep(Step):
-    """A step whose `action` and `reply` are a stronger agent's.
-
-    `confidence` and `scores` are always the first agent's: those that the gate refused at the step where it
-    handed over, and none after that.
-    """
-
-    played_by: str = ""
-    refused_action: str | None = None  # Where it handed over: the first agent's action, which never ran.
-
-
-@dataclass(frozen=True)
 class HistoryRequest(Request):
     """A request that also has the steps that have run, so that another agent can take the episode over."""
 
@@ -50,7 +38,7 @@ class HistoryRunner(EpisodeRunner):
 
 def is_escalated(steps: Sequence[Step]) -> bool:
     """Whether a stronger agent has taken over. It then plays to the end of the episode."""
-    return bool(steps) and isinstance(steps[-1], EscalatedStep)
+    return bool(steps) and bool(steps[-1].played_by)
 
 
 def answer_by_key(
@@ -151,7 +139,7 @@ class Escalator:
     def _marked(self, answer: Answer, refused: Answer | None) -> Answer:
         """The stronger agent's answer, without whatever could pass for the first agent's."""
         theirs = answer.step
-        step = EscalatedStep(
+        step = Step(
             theirs.observation,
             theirs.action,
             confidence=None,
@@ -170,6 +158,6 @@ class Escalator:
 
 def refuses(gate: Gate | None, request: HistoryRequest, step: Step) -> bool:
     """Whether the gate refuses the step. It judges only the first agent's own actions."""
-    if gate is None or request.action is not None or isinstance(step, EscalatedStep):
+    if gate is None or request.action is not None or step.played_by:
         return False
     return not gate.passes(score_of(step, gate.score), len(request.steps))

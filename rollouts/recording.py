@@ -17,7 +17,6 @@ from ..episodes.jsonl import write_episodes
 from ..episodes.records import Episode, LostEpisode, ScoreKind
 from ..episodes.signals import signal_writer
 from ..policy.loading import weights_digest
-from .escalation import EscalatedStep
 from .play import Result
 
 _EPISODES, _SIGNALS, _PLAN = "rollout", "folder of signals", "record of a rollout's settings"
@@ -77,7 +76,7 @@ def record(
                 yield result
                 continue
             episode = result.episode
-            if theirs := sum(isinstance(step, EscalatedStep) for step in episode.steps):
+            if theirs := sum(bool(step.played_by) for step in episode.steps):
                 # Its outcome is not the first agent's, so no measure, gate or update may take it for that.
                 episode = replace(episode, withheld=True)
                 counts.update(escalated=1, won_after_escalating=int(episode.success), escalated_steps=theirs)

@@ -12,7 +12,7 @@ from ..policy.exchange import Answer, Answerer, NoAnswer, Request
 from ..policy.policy import Policy
 from ..policy.server import KEY_VARIABLE, ServerPolicy, describe_error, in_threads, open_client, openai
 from ..policy.settings import SamplingSettings
-from .escalation import NO_TURN, EscalatedStep
+from .escalation import NO_TURN
 
 _LISTING_TIMEOUT = 60.0
 
@@ -82,7 +82,7 @@ def _step(blank: Step, reply: str, served: dict[str, Any]) -> Step:
     step = replace(blank, reply=reply, tokens=tuple(served["tokens"]), **copied)
     if served["played_by"]:
         marks = {name: served[name] for name in ("played_by", "refused_action")}
-        return EscalatedStep(**vars(step) | marks)
+        return replace(step, **marks)
     return step
 
 

@@ -12,7 +12,7 @@ from ..policy.decoding.chat import Context
 from ..policy.decoding.markers import escape_tags
 from ..policy.engine.tree import shared_length
 from ..policy.exchange import Answer, NoAnswer, Request
-from ..rollouts.escalation import EscalatedStep, HistoryRequest, answer_by_key, is_escalated, refuses
+from ..rollouts.escalation import HistoryRequest, answer_by_key, is_escalated, refuses
 from ..rollouts.player import Player
 from .conversations import ConversationCache, KeptConversation, with_own_reply
 from .protocol import ChatReply, ChatRequest, PastTurn
@@ -74,7 +74,7 @@ class Responder:
         context = kept.context
         played_by = kept.played_by or next((turn.played_by for turn in chat.past if turn.played_by), "")
         if played_by and self._player.uses.escalate:
-            steps[-1] = EscalatedStep(**vars(steps[-1]), played_by=played_by)
+            steps[-1] = replace(steps[-1], played_by=played_by)
             if depth < len(chat.past) or not kept.played_by:
                 context = Context()  # The stronger agent reads the steps by itself.
         return HistoryRequest(
@@ -118,7 +118,7 @@ class Responder:
 
     def _turn(self, answer: Answer) -> PastTurn:
         step, frame = answer.step, self._prompt.frame
-        if isinstance(step, EscalatedStep):
+        if step.played_by:
             # Only its action is shown, since its own number could pass for the first agent's.
             reply = f"{frame.opening}{escape_tags(step.action)}{frame.closing}"
             return PastTurn(step.observation, step.admissible, reply, played_by=step.played_by)

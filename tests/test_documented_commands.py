@@ -20,11 +20,11 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs"
 SELF_CONTAINED = [
     "README.md",
     "baselines.md",
+    "confidence.md",
     "designs.md",
     "evaluate.md",
     "gate.md",
     "scale.md",
-    "study.md",
     "training.md",
 ]
 SMALLER = {
