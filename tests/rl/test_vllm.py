@@ -235,6 +235,10 @@ def test_stale_episodes_are_played_by_the_weights_of_one_update_before(train, st
     assert actions(stale_run, "train-000002*") == actions(unchanged, "train-000002*")
 
 
+def test_the_last_updates_change_clips_no_stale_token(train, stale_run):
+    assert_same_weights(train("run", STALE | {"train.clip": 1e-6}), stale_run, atol=2e-3)
+
+
 def test_the_next_rollout_runs_during_the_update_and_a_stop_there_changes_nothing(
     train, server, stale_run, monkeypatch
 ):
