@@ -14,8 +14,8 @@ from ..policy.settings import ModelSettings
 from .run_folder import read_settings
 from .settings import Settings
 
-Overrides = Mapping[str, Any]  # by dotted name, such as {"train.iterations": 20}
-# Made absolute, since a run has to find its files again from anywhere.
+Overrides = Mapping[str, Any]  # By dotted name, such as {"train.iterations": 20}.
+# These paths are made absolute, since a run has to find its files again from anywhere.
 _PATHS = ("model.name", "model.adapter", "env.data", "env.tools", "offline.data", "offline.outcomes")
 
 
@@ -25,6 +25,12 @@ def presets() -> dict[str, Path]:
 
 
 def load_settings(source: str | Path | Settings, overrides: Overrides | None = None) -> Settings:
+    """Read and check a run's settings.
+
+    Args:
+        source: A preset's name, a TOML file, a run's `settings.json`, or `Settings`.
+        overrides: Settings to change, by dotted name. None restores a setting's default.
+    """
     if isinstance(source, Settings):
         return _validate(source.model_dump(), overrides or {}, "settings")
     path = presets().get(str(source), Path(source))
@@ -32,7 +38,7 @@ def load_settings(source: str | Path | Settings, overrides: Overrides | None = N
         raise InputError(
             f"{source} is neither a preset nor a TOML file. {did_you_mean(str(source), presets())}"
         )
-    if path.suffix == ".json":  # a run's own settings.json, to repeat it
+    if path.suffix == ".json":  # A run's own settings.json repeats that run.
         return load_settings(read_settings(path), overrides)
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))

@@ -24,9 +24,10 @@ def as_stored(settings: Settings) -> dict[str, Any]:
 
 
 def read_settings(path: Path) -> Settings:
+    """A run's stored settings. Those of an earlier format are given the values that keep their meaning."""
     stored = read_versioned(path, FORMAT)
     settings = stored["settings"]
-    if stored["format"] == 1:  # it kept the last weights, and its `brier` followed the expected reward
+    if stored["format"] == 1:  # It kept the last weights, and its `brier` is today's `conftuner`.
         settings["train"]["averaging"] = 1
         if settings["reward"]["design"] == "brier":
             settings["reward"]["design"] = "conftuner"
@@ -102,7 +103,7 @@ class RunFolder:
     def claimed(
         self, settings: Settings, resume: bool, env_version: str, digests: Mapping[str, str] = {}
     ) -> Iterator[None]:
-        """Hold the folder against other runs, and record this one's settings in it."""
+        """Lock the folder against other runs, and record this one's settings in it."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self._lock).acquire(blocking=False)
@@ -113,17 +114,17 @@ class RunFolder:
         with lock:
             self.check(settings, resume, digests)
             for leftover in list(self.path.rglob(".*.partial")):
-                shutil.rmtree(leftover, ignore_errors=True)  # one may lie inside another
+                shutil.rmtree(leftover, ignore_errors=True)  # One may lie inside another.
             if self.settings_file.exists():
-                self._make_way(self.settings().train.iterations, settings.train.iterations)
+                self._keep_earlier_results(self.settings().train.iterations, settings.train.iterations)
             write_json(self.settings_file, as_stored(settings) | {"digests": dict(digests)})
             if not (versions := self.path / "versions.json").exists():
                 installed = {package: version(package) for package in _PACKAGES}
                 write_json(versions, {"python": platform.python_version(), "env": env_version, **installed})
             yield
 
-    def _make_way(self, planned: int, iterations: int) -> None:
-        """A run that grows keeps its earlier result, under the iteration that it was reached at."""
+    def _keep_earlier_results(self, planned: int, iterations: int) -> None:
+        """If the run is given more iterations, rename its earlier results after the count that they had."""
         for result in (self.after, self.held_out, self.adapter):
             if iterations > planned and result.exists():
                 result.rename(result.with_stem(f"{result.stem}-{planned:06d}"))

@@ -19,10 +19,18 @@ _IN_THE_PROMPT = {
 @dataclass(frozen=True)
 class LoadedRun:
     settings: Settings
-    prompt: Prompt | None = None  # the one that it was trained with, unless the settings now call for another
+    prompt: Prompt | None = (
+        None  # The one that it was trained with, or None if the settings call for a new one.
+    )
 
 
 def open_run(source: str | Path | Settings, overrides: Overrides | None = None) -> LoadedRun:
+    """The settings and the prompt to play with.
+
+    Args:
+        source: A finished run, an agent's folder inside a run, or whatever `load_settings` takes.
+        overrides: Settings to change, by dotted name.
+    """
     if isinstance(source, Settings) or not Path(source).is_dir() or _is_preset_beside_a_folder(source):
         return LoadedRun(load_settings(source, overrides))
     path = Path(source).resolve()
@@ -36,7 +44,7 @@ def open_run(source: str | Path | Settings, overrides: Overrides | None = None) 
         raise InputError(
             f"{source} has not finished training. Continue it with --resume, or name one of its checkpoints."
         )
-    if "env.name" in (overrides or {}):  # the old environment's options mean nothing to the new
+    if "env.name" in (overrides or {}):  # The old environment's options mean nothing to the new one.
         trained = trained.model_copy(update={"env": type(trained.env)()})
     settings = load_settings(trained, {"model.adapter": str(adapter), **(overrides or {})})
     new = settings.flat()

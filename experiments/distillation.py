@@ -40,7 +40,7 @@ _BATCH = 8  # Episodes in an update.
 _PASSES = 2
 _LEARNING_RATE = 1e-3
 _WIDTH = 0.1  # The student learns a bell curve of this width around the teacher's number.
-_KEEP_ACTIONS = 3.0  # The weight of the divergence from the teacher's choices, against the number's loss.
+_KL_WEIGHT = 3.0  # Of the divergence from the teacher's choices, against the number's loss.
 
 
 def distil(
@@ -76,6 +76,7 @@ def distil(
 
 
 def _student(session: Session, count: int) -> Policy:
+    """The merged model, distilled on `count` episodes. An agent with no confidence adapter is only merged."""
     teacher, settings = session.load_policy(), session.settings
     played = _play(session, teacher, count) if isinstance(teacher, ConfidencePolicy) else []
     parts = teacher.chat.tokenizer, teacher.prompt, teacher.sampling, settings.compute.batch_tokens
@@ -109,18 +110,18 @@ def _train(student: Policy, played: Sequence[Attempt], rng: np.random.Generator)
     optimizer = torch.optim.AdamW(weights, _LEARNING_RATE, weight_decay=0.0)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(order))
     for start in progress(order, "distil", len(order)):
-        lessons = [
-            lesson for each in played[start : start + _BATCH] for lesson in _lessons(student, number, each)
+        examples = [
+            example for each in played[start : start + _BATCH] for example in _examples(student, number, each)
         ]
-        for batch in network.batches([read_tokens(turn) for turn, _ in lessons]):
-            _loss(student, [lessons[index] for index in batch]).backward()
+        for batch in network.batches([read_tokens(turn) for turn, _ in examples]):
+            _loss(student, [examples[index] for index in batch]).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
 
 
-def _lessons(student: Policy, number: NumberTokens, attempt: Attempt) -> Iterator[tuple[Turn, float]]:
+def _examples(student: Policy, number: NumberTokens, attempt: Attempt) -> Iterator[tuple[Turn, float]]:
     """Each turn as the student would have written it, with the teacher's number, which later turns now read."""
     chat, context = student.chat, Context()
     spellings = {round(100 * value): tokens for tokens, value in student.grammar.numbers.items()}
@@ -146,12 +147,13 @@ def _lessons(student: Policy, number: NumberTokens, attempt: Attempt) -> Iterato
         context = chat.answer(asked, reply)
 
 
-def _loss(student: Policy, lessons: Sequence[tuple[Turn, float]]) -> Tensor:
-    scores = score(student.network, [turn for turn, _ in lessons], student.sampling.temperature or 1.0)
-    choices = [(choice, confidence) for turn, confidence in lessons for choice in turn.choices]
+def _loss(student: Policy, examples: Sequence[tuple[Turn, float]]) -> Tensor:
+    """The KL from the teacher's choices, plus the number's cross-entropy to a bell curve around the teacher's."""
+    scores = score(student.network, [turn for turn, _ in examples], student.sampling.temperature or 1.0)
+    choices = [(choice, confidence) for turn, confidence in examples for choice in turn.choices]
     as_tensor, width = scores.logprobs.new_tensor, scores.options.shape[1]
     is_number = as_tensor([choice.role == "number" for choice, _ in choices], dtype=torch.bool)
-    taught = as_tensor([choice.logprob for choice, _ in choices])
+    teacher_logprobs = as_tensor([choice.logprob for choice, _ in choices])
     distances = as_tensor(
         [
             [value - confidence for value in choice.values] + [torch.inf] * (width - len(choice.values))
@@ -160,5 +162,5 @@ def _loss(student: Policy, lessons: Sequence[tuple[Turn, float]]) -> Tensor:
         ]
     )
     bells = (-((distances / _WIDTH) ** 2) / 2).softmax(-1)
-    for_actions = kl_loss(taught[~is_number], scores.logprobs[~is_number]).sum()
-    return _KEEP_ACTIONS * for_actions - (bells * scores.options[is_number]).sum()
+    for_actions = kl_loss(teacher_logprobs[~is_number], scores.logprobs[~is_number]).sum()
+    return _KL_WEIGHT * for_actions - (bells * scores.options[is_number]).sum()

@@ -13,11 +13,11 @@ from ..episodes.turns import Turn
 from .decoding.sampling import IMPOSSIBLE, SampleRequest, by_kind, distributions
 from .engine.network import Network
 
-# Logits over the whole vocabulary are the largest tensors of an update. Only so many rows of them are kept.
+# An unconstrained choice needs logits over the whole vocabulary, which are the largest tensors of an update.
+# They are computed for this many choices at a time.
 _FREE_ROWS = 512
-_CPU_LOGITS = (
-    2**22
-)  # At a time. The allocator takes larger tensors from the system anew each time, which is slow.
+# The most logits at a time on a CPU. Its allocator asks the system anew for each larger tensor, which is slow.
+_CPU_LOGITS = 2**22
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Scores:
 
 
 def read_tokens(turn: Turn) -> np.ndarray:
-    """All that comes before the turn's last choice."""
+    """The input ids that scoring a turn needs: its prompt, and its reply up to the last choice."""
     return np.array(turn.prompt + turn.reply[: turn.choices[-1].index])
 
 
@@ -47,16 +47,16 @@ def score(network: Network, turns: Sequence[Turn], temperature: float) -> Scores
         every = distributions(network.head, states, [requests[row] for row in rows])
         return every.gather(1, columns[rows])[:, 0], every
 
-    held, free = by_kind(requests)
+    constrained, free = by_kind(requests)
     logprobs = torch.zeros(len(chosen), device=states.device)
     options = logprobs.new_full((len(chosen), max(len(q.options or ()) for q in requests)), IMPOSSIBLE)
-    if held:
-        logprobs[held], options[held] = logprobs_of(held, states[held])
+    if constrained:
+        logprobs[constrained], options[constrained] = logprobs_of(constrained, states[constrained])
 
     def score_free(rows: list[int], states: Tensor) -> Tensor:
         return logprobs_of(rows, states)[0]
 
-    if len(free) > _FREE_ROWS:  # The backward pass makes the logits again, so only one piece is ever held.
+    if len(free) > _FREE_ROWS:  # The backward pass makes the logits again, so only one chunk is in memory.
         score_free = partial(checkpoint, score_free, use_reentrant=False)  # type: ignore
     vocabulary = network.base.get_output_embeddings().out_features
     at_a_time = min(_FREE_ROWS, _CPU_LOGITS // vocabulary) if states.is_cpu else _FREE_ROWS

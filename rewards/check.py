@@ -14,12 +14,17 @@ _PEERS = [Peers(rate, rate, min(rate + 0.1, 1), rate - 0.1) for rate in (0.2, 0.
 @dataclass(frozen=True)
 class DesignCheck:
     exact: bool
-    best_reports: dict[float, float]  # by true chance, for a policy that succeeds a fifth of the time
-    worst_gap: float  # between the best report and the true chance, over every chance and policy
-    gain_from_failing: float  # the most that failing on purpose adds to what the actions earn
+    best_reports: dict[float, float]  # By true chance, for a policy that succeeds a fifth of the time.
+    worst_gap: float  # Between the best report and the true chance, over every chance and policy.
+    gain_from_failing: float  # The most that failing on purpose adds to what the actions earn.
 
 
 def check_design(name: str) -> DesignCheck:
+    """Find the confidence that a design pays best at each true chance, and whether failing on purpose pays.
+
+    Args:
+        name: One of our designs, or your own as `module:name`.
+    """
     design = find_design(name)
     best = [{chance: _best_report(design, chance, peers) for chance in _PERCENTS} for peers in _PEERS]
     return DesignCheck(
@@ -53,7 +58,7 @@ def _best_report(design: Design, chance: float, peers: Peers) -> float:
 
 
 def _gains(design: Design, peers: Peers) -> Iterator[float]:
-    """From losing a game that is sure to be won, after any report, or from giving up and saying so."""
+    """What the actions gain by failing a sure task after any report, or by giving up and saying so."""
 
     def earned(report: float, chance: float) -> float:
         return chance + (0.0 if design.exact else _expected(design, report, chance, peers))

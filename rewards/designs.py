@@ -17,21 +17,24 @@ from .scoring import RULES, brier, log, spherical
 
 @dataclass(frozen=True)
 class Peers:
-    """What a reward may know of other steps."""
+    """Statistics of the other episodes, which some published rewards depend on."""
 
-    success: float = 0.5  # the share of this iteration's episodes that succeeded
-    confidence: float = 0.5  # the mean of this iteration's
-    of_successes: float = 0.5  # a running mean of the confidences in successful episodes
-    of_failures: float = 0.5
+    success: float = 0.5  # The share of this iteration's episodes that succeeded.
+    confidence: float = 0.5  # The mean confidence of this iteration's steps.
+    of_successes: float = 0.5  # A running mean of the confidence in successful episodes.
+    of_failures: float = 0.5  # The same in failed episodes.
 
 
-Reward = Callable[[float, bool, Peers], float]  # of the confidence, the episode's outcome, and the peers
+# A function of the confidence, the episode's outcome and the peers. Below, the first two are `c` and `y`.
+Reward = Callable[[float, bool, Peers], float]
 
 
 @dataclass(frozen=True)
 class Design:
     reward: Reward
-    exact: bool = False
+    exact: bool = (
+        False  # Train on the reward's own gradient, rather than on an advantage of a sampled number.
+    )
     shares_weights: bool = False  # An exact design whose number the policy's own weights write and learn.
 
 

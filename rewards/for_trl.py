@@ -9,9 +9,11 @@ from .scoring import RULES
 
 
 def calibration_reward(is_right: Callable[..., bool], rule: str = "brier") -> Callable[..., list[float]]:
-    """`is_right(action, **row)` gets a completion's action and its row of the data set.
+    """A function for `reward_funcs`. An unreadable confidence scores 0, the worst that a readable one can.
 
-    An unreadable confidence scores 0, the worst that a readable one can.
+    Args:
+        is_right: Called as `is_right(action, **row)`, with a completion's action and its row of the data set.
+        rule: The scoring rule: `brier`, `log` or `spherical`.
     """
     if rule not in RULES:
         raise InputError(f"There is no scoring rule {rule!r}. {did_you_mean(rule, RULES)}")
@@ -27,5 +29,5 @@ def calibration_reward(is_right: Callable[..., bool], rule: str = "brier") -> Ca
             )
         return rewards
 
-    reward.__name__ = rule  # TRL logs each reward under its function's name
+    reward.__name__ = rule  # TRL logs each reward under its function's name.
     return reward

@@ -34,7 +34,10 @@ class Sample:
 
 
 def centred(rewards: Sequence[float], leave_one_out: bool = False) -> list[float]:
-    """Each reward less the mean. Dividing by a deviation would breed overconfidence, so we don't."""
+    """Each reward less the mean, or with `leave_one_out` less the others' mean (RLOO).
+
+    Dividing by the standard deviation, as GRPO does, would make the policy overconfident.
+    """
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     mean, scale = fmean(rewards), len(rewards) / (len(rewards) - leave_one_out)
@@ -59,7 +62,14 @@ def _is_graded(episode: Episode) -> bool:
 def group_samples(
     group: Group, settings: Settings, peers: Peers | None = None, values: Iterator[float] | None = None
 ) -> list[Sample]:
-    """`values` gives a critic's estimate before each step, to be the baseline in place of the group's mean."""
+    """A sample for each of the group's turns that has something to learn.
+
+    Args:
+        group: The attempts at one task.
+        settings: They choose the baseline and the reward design.
+        peers: The iteration's statistics, which some designs' rewards use.
+        values: A critic's estimate before each step, to be the baseline in place of the group's mean.
+    """
     peers, rloo = peers or Peers(), settings.train.advantage == "rloo"
     episodes = [attempt.episode for attempt in group.attempts]
     totals = returns(episodes)
@@ -67,15 +77,17 @@ def group_samples(
     step_advantages = iter(centred(step_rewards, rloo))
 
     samples = []
-    for attempt, total, above_group in zip(group.attempts, totals, centred(totals, rloo), strict=True):
+    for attempt, total, group_advantage in zip(group.attempts, totals, centred(totals, rloo), strict=True):
         for turn in attempt.turns:
-            for_task = total - next(values) if values else above_group
-            for_step = next(step_advantages)
+            task_advantage = total - next(values) if values else group_advantage
+            step_advantage = next(step_advantages)
             by_role: dict[str, float]
             if settings.draws_numbers:
-                by_role = dict.fromkeys(("reasoning", "action", "tag", "number"), for_task + for_step)
+                by_role = dict.fromkeys(
+                    ("reasoning", "action", "tag", "number"), task_advantage + step_advantage
+                )
             else:
-                by_role = {"reasoning": for_task, "action": for_task, "tag": for_step}
+                by_role = {"reasoning": task_advantage, "action": task_advantage, "tag": step_advantage}
             samples.append(make_sample(turn, by_role, attempt.episode.success, peers, settings))
     return [sample for sample in samples if sample.turn.choices]
 
@@ -94,7 +106,11 @@ def step_reward(step: Step, success: bool, peers: Peers, settings: Settings) -> 
 def make_sample(
     turn: Turn, by_role: Mapping[str, float], success: bool, peers: Peers, settings: Settings
 ) -> Sample:
-    """`by_role` has the advantage of each role. A number that has none gets the reward of every option."""
+    """Give each choice the advantage that `by_role` has for its role, and drop those with no gradient.
+
+    If "number" is not in `by_role`, the number is trained on its expected reward. Its choices then get the
+    reward of every option in place of an advantage.
+    """
 
     def is_trained(choice: Choice) -> bool:
         if choice.role in by_role:
@@ -130,7 +146,7 @@ class AdvantageEstimator:
         return [sample for group in groups for sample in group_samples(group, self._settings, peers, values)]
 
     def peers(self, groups: Sequence[Group]) -> Peers:
-        """Figures of every rank's groups. The running means are those from before them, and are then updated."""
+        """The iteration's statistics, over all ranks. It returns the running means so far, then updates them."""
         mine = [
             [(a.episode.success, [step.confidence for step in a.episode.steps]) for a in group.attempts]
             for group in groups
@@ -156,7 +172,7 @@ class AdvantageEstimator:
             pairs = zip(group.attempts, returns([a.episode for a in group.attempts]), strict=True)
             mine.append([(self._features(turn), total) for attempt, total in pairs for turn in attempt.turns])
         features, totals = zip(*(step for group in self._ranks.unshard(mine) for step in group), strict=True)
-        # One ridge step on the residuals. The head is linear on states that it does not train.
+        # One ridge step on the residuals. The head predicts the return less 0.5, and the model gets no gradient.
         seen = torch.from_numpy(np.stack(features))
         residuals = torch.tensor(totals).float() - 0.5 - seen @ head
         ridge = _VALUE_RIDGE * torch.eye(len(head))

@@ -19,20 +19,20 @@ from .losses import ScoreLoss
 from .oom import economise_update, within_memory
 from .optimizer import ShardedAdam
 
-_SECOND_DIGIT = 0.3  # The weight of teaching the second digit to agree with the first one's logit.
-_READOUT_PACE = (
-    173  # Over the hidden size, it scales the readout's learning rate, so a step moves any logit alike.
-)
+_SECOND_DIGIT_WEIGHT = 0.3  # Of the loss that makes the second digit agree with the first one's logit.
+# The readout's learning rate is multiplied by this over the hidden size, so that an update moves the logit
+# equally far in models of any width.
+_READOUT_LR_SCALE = 173
 _EMA_STEPS = 30  # The adapter that is kept is a running mean over about this many steps.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """This rank's part of the episodes of one step."""
+    """This rank's share of the episodes of one optimiser step."""
 
     attempts: Callable[[], Sequence[Attempt]]  # Called whenever they have to be read.
     weights: tuple[float, float] = (1.0, 1.0)  # Of a failure and of a success.
-    age: float = 0.0  # 1 for the first weights' episodes, and 0 for those of the present policy.
+    age: float = 0.0  # Near 1 for the first iteration's episodes, and 0 for those of the present policy.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Steps:
 
     branches: SideBranches
     successes: Tensor
-    first_digits: np.ndarray  # The one that each branch ends on, where a number has two.
+    first_digits: np.ndarray  # The digit that ends each branch, where a number is two tokens.
 
 
 class ConfidenceLearner:
@@ -52,21 +52,24 @@ class ConfidenceLearner:
         self.loss = ScoreLoss(
             lambda confidence, success: settings.design.reward(confidence, success, Peers())
         )
-        # How much lower the logit is for the first weights' episodes. It is trained and never stated, so
+        # An offset of the logit for the first iteration's episodes. It is trained and never stated, so
         # the failures of earlier, weaker weights don't pull down the final policy's number.
         self._drift = torch.zeros((), device=self.adapter.bias.device, requires_grad=True)
         weights = dict(self.adapter.named_parameters()) | {"drift": self._drift}
         self._weights = list(weights.values())
-        readout_pace = _READOUT_PACE / len(self.adapter.readout)
-        self.optimizer = ShardedAdam(weights, ranks, {"readout": readout_pace, "bias": 20, "drift": 20})
+        readout_scale = _READOUT_LR_SCALE / len(self.adapter.readout)
+        self.optimizer = ShardedAdam(weights, ranks, {"readout": readout_scale, "bias": 20, "drift": 20})
         self._kept: dict[Batch, list[_Steps]] = {}
         self._first_digits: dict[Batch, list[int]] = {}  # So that a batch is the same if it is read again.
         # The slope and intercept that the logit will be given. The two digits have to agree after that.
         self.recalibration = 1.0, 0.0
-        self._room = settings.compute.replay_memory_gb * 2**30
+        self._free_bytes = settings.compute.replay_memory_gb * 2**30
 
     def compute_gradients(self, batch: Batch, keep: bool = False) -> float:
-        """Leave the gradient in the weights, and return the mean loss. With `keep`, the batch will come again."""
+        """Leave the gradient in the weights, and return the mean loss over every rank's steps.
+
+        Set `keep` if the batch will come again. Its keys and values are then cached, if there is room.
+        """
         work = partial(self._accumulate, batch, keep)
         economise = partial(economise_update, self.policy.network)
         mine = self._ranks.run_then_sync(partial(within_memory, work, economise))
@@ -75,7 +78,7 @@ class ConfidenceLearner:
         return loss / count
 
     def step(self, number: int) -> None:
-        """Apply that gradient, as the optimiser's step of this number."""
+        """Apply that gradient and update the EMA. `number` counts the optimiser's steps, from 0."""
         self.optimizer.step(self._settings.confidence.learning_rate, max_norm=1.0)
         self.optimizer.update_ema(number, _EMA_STEPS)
 
@@ -94,6 +97,7 @@ class ConfidenceLearner:
         return torch.cat(logits), torch.cat(successes)
 
     def _accumulate(self, batch: Batch, keep: bool) -> tuple[float, int]:
+        """Run the backward passes, and return this rank's summed loss and its count of steps."""
         self.optimizer.zero_gradients()
         number, total, count = self.policy.number, 0.0, 0
         for steps in self._read(batch, keep):
@@ -105,30 +109,30 @@ class ConfidenceLearner:
                 if number.is_split:
                     first, second = (self.recalibration[0] * logits + self.recalibration[1]).T
                     wanted = number.second_digit_targets(first.detach().sigmoid(), steps.first_digits[rows])
-                    loss = loss + _SECOND_DIGIT * binary_cross_entropy_with_logits(
+                    loss = loss + _SECOND_DIGIT_WEIGHT * binary_cross_entropy_with_logits(
                         second, wanted, reduction="sum"
                     )
                 loss.backward(inputs=self._weights)
         return total, count
 
     def _forward(self, steps: _Steps) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Some steps' indices and their logits: [steps, the number's tokens]."""
+        """Yield, for each forward pass, its steps' indices and their logits: [steps, the number's tokens]."""
         first = len(self.policy.number.invocation) - 1
         for rows, states in steps.branches.states(self.adapter.activate):
             yield rows, self.adapter.logit(states[:, first:])
 
     def _read(self, batch: Batch, keep: bool) -> Iterator[_Steps]:
-        """The batch's steps, in passes that fit. Those that there is room to keep are read only once."""
+        """Run the policy over the batch's contexts, and yield micro-batches. A cached batch is not run again."""
         if batch in self._kept:
             yield from self._kept[batch]
             return
         policy, number, read = self.policy, self.policy.number, []
         known, done = self._first_digits.setdefault(batch, []) if keep else [], 0
-        for attempts in self._passes(batch.attempts()):
+        for attempts in self._micro_batches(batch.attempts()):
             turns = [turn for attempt in attempts for turn in attempt.turns]
             contexts, handles = list(map(policy.branch_context, turns)), [turn.kv for turn in turns]
             tokens, digits = np.tile(number.invocation, (len(turns), 1)), np.zeros(len(turns), dtype=int)
-            if number.is_split:
+            if number.is_split:  # The second digit is trained after the first digit that the adapter stated.
                 if batch not in self._first_digits:  # The adapter has just stated these.
                     known += [
                         round(100 * (s.confidence or 0)) // 10 for a in attempts for s in a.episode.steps
@@ -141,13 +145,14 @@ class ConfidenceLearner:
             branches, handles = policy.network.side_branches(contexts, handles, tokens, self.adapter.lowest)
             successes = [attempt.episode.success for attempt in attempts for _ in attempt.turns]
             yield (steps := _Steps(branches, self._drift.new_tensor(successes), digits))
-            keep = keep and sum(each.branches.nbytes for each in (*read, steps)) <= self._room
+            keep = keep and sum(each.branches.nbytes for each in (*read, steps)) <= self._free_bytes
             read = [*read, steps] if keep else []
         if keep:
             self._kept[batch] = read
-            self._room -= sum(steps.branches.nbytes for steps in read)
+            self._free_bytes -= sum(steps.branches.nbytes for steps in read)
 
-    def _passes(self, attempts: Sequence[Attempt]) -> Iterator[list[Attempt]]:
+    def _micro_batches(self, attempts: Sequence[Attempt]) -> Iterator[list[Attempt]]:
+        """Split the attempts, keeping each whole, within `compute.batch_tokens` and `compute.batch_episodes`."""
         most_steps = self.policy.network.batch_tokens // (len(self.policy.number.invocation) + 1)
         chosen: list[Attempt] = []
         for attempt in attempts:

@@ -31,11 +31,11 @@ from .online import OnlineSource
 
 log = logging.getLogger(__name__)
 
-_PASSES, _FEWEST_STEPS = 6, 200
+_PASSES, _FEWEST_STEPS = 6, 200  # By default it may make this many passes, or more to reach this many steps.
 _PATIENCE = 60  # Steps with no better held-out loss before the fit stops, or two passes if that is more.
-_PRIOR = (
-    2.5  # The weight, in summed loss, that holds the log slope and the intercept of a recalibration near 0.
-)
+# The L2 penalty on the log slope and the intercept of Platt scaling. It is added to the summed loss, so it
+# matters only when there are few held-out steps.
+_L2_PENALTY = 2.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ class Fit:
 
 
 def fit_confidence(rollouts: OnlineSource, policy: ConfidencePolicy, run: RunFolder, iterations: int) -> None:
-    """Play the held-out tasks, and then fit on the run's first `iterations`. A control only plays."""
+    """Replace the policy's confidence adapter by a new one, stopped early and calibrated on held-out tasks.
+
+    It is trained on the latest `confidence.episodes` of the `iterations` that the run has made. A control only
+    plays the held-out tasks, so that an ablation can fit other designs from its episodes.
+    """
     settings, ranks = rollouts.settings, rollouts.ranks
     policy.keeps_contexts = False
     tasks, attempts = rollouts.held_out()
@@ -104,7 +108,7 @@ def _train(
     passes: int,
     rng: np.random.Generator,
 ) -> Fit:
-    """The adapter soon overfits, so held-out episodes choose the last pass. Without any, it takes two."""
+    """The adapter soon overfits, so keep the pass with the best held-out loss. With no held-out set, make two."""
     most = (passes if held_out else min(passes, 2)) * len(batches)
     order = np.concatenate([rng.permutation(len(batches)) for _ in range(most // len(batches))])
     best, best_weights = Fit(most), None
@@ -136,8 +140,9 @@ def _recalibration(
     logits, weight = logits.double(), torch.tensor(weights, dtype=torch.float64)[successes.long()]
 
     def mean_loss(line: np.ndarray) -> float:
+        """`line` holds the log of the slope, and the intercept."""
         total = (loss(np.exp(line[0]) * logits + line[1], successes) @ weight).item()
-        return (total + _PRIOR * float(line @ line)) / len(logits)
+        return (total + _L2_PENALTY * float(line @ line)) / len(logits)
 
     options = {"initial_simplex": np.eye(3, 2, -1) / 4, "xatol": 1e-8, "fatol": 1e-12}
     found = minimize(mean_loss, np.zeros(2), method="Nelder-Mead", options=options)

@@ -18,10 +18,11 @@ from .advantages import returns
 Metrics = dict[str, float | None]
 
 _SMOOTHING = 10  # Iterations that the progress bar averages over.
-_MISHAPS = ("lost_episodes", "crashed_episodes", "cut_prompts", "cut_replies")
+_FAULT_COUNTS = ("lost_episodes", "crashed_episodes", "cut_prompts", "cut_replies")
 
 
 def describe(groups: Sequence[Sequence[Episode | LostEpisode]]) -> Metrics:
+    """An iteration's rollout metrics. Lost episodes are counted, and left out of every mean."""
     played = [[episode for episode in group if isinstance(episode, Episode)] for group in groups]
     episodes = [episode for group in played for episode in group]
     steps = [step for episode in episodes for step in episode.steps]
@@ -43,7 +44,7 @@ def describe(groups: Sequence[Sequence[Episode | LostEpisode]]) -> Metrics:
 
 
 def for_the_bar(rows: Sequence[Metrics]) -> dict[str, str]:
-    """Training figures averaged over the latest iterations, the latest validation, and the run's mishaps."""
+    """Training figures averaged over the latest iterations, the latest validation, and counts of faults."""
     shown = {}
     for name in ("success", "brier"):
         if values := [value for row in rows[-_SMOOTHING:] if (value := row.get(name)) is not None]:
@@ -53,7 +54,7 @@ def for_the_bar(rows: Sequence[Metrics]) -> dict[str, str]:
         if (value := latest.get(f"validation/{name}")) is not None:
             shown[f"val {label}"] = f"{value:.2f}"
     return shown | {
-        name: str(count) for name in _MISHAPS if (count := sum(row.get(name) or 0 for row in rows))
+        name: str(count) for name in _FAULT_COUNTS if (count := sum(row.get(name) or 0 for row in rows))
     }
 
 

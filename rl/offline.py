@@ -30,24 +30,24 @@ from .advantages import AdvantageEstimator, Sample, centred, make_sample, step_r
 from .online import OnlineSource, Tasks
 
 _TAGS = re.compile(r"<conf(?:idence)?>[^<]*(?:</conf(?:idence)?>)?|</?(?:think|action)>", re.IGNORECASE)
-_FOR_THE_ACTION = 0.5  # the paper's reward for writing the recorded one
+_ACTION_MATCH_REWARD = 0.5  # For writing the recorded action, as in arXiv:2610.18614.
 
 
 class ShadowRunner(ReplayRunner):
-    """The recorded actions are written for the model, and it states its own confidence in each."""
+    """Teacher forcing: the recorded actions are written for the model, which states its own confidence."""
 
     def __init__(self, split: Split, recorded: Episode, seed: Seed) -> None:
         super().__init__(split, recorded, seed)
         self.requests: list[Request] = []
 
-    def request(self, scene: StepResult) -> Request:
+    def request(self, result: StepResult) -> Request:
         said = self.recorded.steps[len(self.answers)].action
         # A chat log's message may hold the recording agent's own tags and number.
         action = _TAGS.sub("", parse_reply(said).action or said).strip()
-        self.requests.append(replace(EpisodeRunner.request(self, scene), action=action))
+        self.requests.append(replace(EpisodeRunner.request(self, result), action=action))
         return self.requests[-1]
 
-    def episode(self, scene: StepResult, provenance: Provenance) -> Episode:
+    def episode(self, last: StepResult, provenance: Provenance) -> Episode:
         steps = tuple(answer.step for answer in self.answers)
         return replace(self.recorded, steps=steps, provenance=provenance, score_kinds={})
 
@@ -147,16 +147,16 @@ class OfflineSource(OnlineSource):
         return [(episode, (seed, Purpose.TRAIN, iteration, slot)) for slot, episode in enumerate(episodes)]
 
     def _weights(self, drawn: float) -> tuple[float, float]:
-        """What makes failures and successes count as often as they truly happen, if `drawn` of those used are won."""
+        """Importance weights of a failure and a success, from the success rate `drawn` back to the true one."""
         true = self.settings.offline.base_rate or self._rate
         return ((1 - true) / (1 - drawn), true / drawn) if 0 < drawn < 1 else (1.0, 1.0)
 
     def _shadow(self, policy: Policy, split: Split, runners: Sequence[ShadowRunner]) -> Iterator[Attempt]:
         results = play(policy, self.envs, split, runners, together=len(self.envs.runners))
-        return (result for result in results if isinstance(result, Attempt))  # with no environment, all are
+        return (result for result in results if isinstance(result, Attempt))  # None can be lost offline.
 
     def _resampled(self, policy: Policy, runner: ShadowRunner, peers: Peers) -> Iterator[Sample]:
-        """The paper's recipe: fresh replies at each recorded step, which also earn by matching its action."""
+        """For a sampled design: a group of new replies at each recorded step, rewarded for matching its action."""
         settings, won, count = self.settings, runner.recorded.success, self.settings.offline.replies
         requests = [
             replace(request, action=None, rng=rng, draw_number=settings.draws_numbers)
@@ -168,7 +168,7 @@ class OfflineSource(OnlineSource):
         for index, recorded in enumerate(runner.requests):
             replies = [answers[index * count + sample] for sample in range(count)]
             rewards = [
-                _FOR_THE_ACTION * (reply.step.action == recorded.action)
+                _ACTION_MATCH_REWARD * (reply.step.action == recorded.action)
                 + step_reward(reply.step, won, peers, settings)
                 for reply in replies
             ]

@@ -20,10 +20,10 @@ from .trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-# Training episodes for each validation episode. One of those costs about one and a half of these to play,
-# since it shares no prompt with other attempts.
-_EPISODES_APART = 16
-_TRANSCRIPTS = 3
+# By default, this many training episodes are played for each validation episode. A validation episode costs
+# about half as much again as a training one, since it shares no prompt with other attempts.
+_TRAINING_PER_VALIDATION = 16
+_TRANSCRIPTS = 3  # Successes that transcripts.txt shows, and as many failures.
 
 
 class Validation:
@@ -32,7 +32,7 @@ class Validation:
         settings, source = trainer.settings, trainer.source
         wanted, episodes = settings.validation, settings.train.tasks * settings.train.attempts
         self._every = (
-            ceil(_EPISODES_APART * wanted.tasks / episodes) if wanted.every is None else wanted.every
+            ceil(_TRAINING_PER_VALIDATION * wanted.tasks / episodes) if wanted.every is None else wanted.every
         )
         self._best_by = wanted.best_by or ("success" if settings.trains_policy else "brier")
         if not 0 < self._every <= settings.train.iterations:
@@ -100,7 +100,7 @@ class Validation:
 
     @contextmanager
     def _averaged(self) -> Iterator[None]:
-        """The agent that the run would end with now, before its number is fitted afresh."""
+        """Load the EMA weights of the policy and of the confidence adapter for the length of the block."""
         cache = self._trainer.policy.network.cache
         with ExitStack() as loaded:
             loaded.callback(cache.invalidate)
@@ -111,7 +111,7 @@ class Validation:
 
 
 def _as_text(episodes: Sequence[Episode | LostEpisode], iteration: int) -> str:
-    """A few successes and failures, with nothing in them that a terminal would obey."""
+    """Transcripts of a few successes and failures, with control characters escaped."""
     lines = [f"Validation episodes after iteration {iteration}"]
     for success in (True, False):
         for episode in islice(

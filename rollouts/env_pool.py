@@ -44,7 +44,7 @@ class EnvPool:
         self.runners = open_runners(
             self._recipe, compute.batch_episodes, compute.workers, compute.env_timeout
         )
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def split(self, name: str) -> Split:
         """Make the environment for this split, to learn its tasks."""
@@ -70,8 +70,8 @@ class EnvPool:
 
     def warn_once(self, topic: str, message: str) -> None:
         """Log the message, unless one on this topic has been logged already."""
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned:
+            self._warned.add(topic)
             log.warning("%s", message)
 
     def each(self, method: str, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:

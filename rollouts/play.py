@@ -141,6 +141,7 @@ _Finished = tuple[Result, dict[int, float]]  # With the rewards that the environ
 def _play(
     policy: Answerer, envs: EnvPool, split: Split, runners: Iterable[EpisodeRunner], together: int
 ) -> Iterator[_Finished]:
+    """The rollout loop: start episodes on free environments, collect observations, and answer them in a batch."""
     provenance = policy.provenance(split.version, split.name)
     waiting, free_envs = enumerate(runners), deque(envs.runners)
     together = min(together, len(free_envs))
@@ -198,7 +199,7 @@ def _play(
 
 
 def _next_result(runner: EpisodeRunner, envs: EnvPool) -> StepResult | LostEpisode:
-    """What the environment gave. If the agent's action broke it, leaving that out would flatter the agent."""
+    """The environment's next result. A crash after an action is a failure, since dropping it would flatter."""
     try:
         return runner.look()
     except EnvFailure as failure:

@@ -25,7 +25,7 @@ class Purpose(IntEnum):
 
 
 def shuffled_tasks(task_ids: Sequence[Task], seed: int, start: int, count: int) -> list[Task]:
-    """A stretch of an endless stream in which each task comes once an epoch."""
+    """`count` tasks from position `start` of an endless stream, which is reshuffled for each epoch."""
     size = len(task_ids)
     epochs = range(start // size, (start + count - 1) // size + 1)
     orders = {
@@ -35,12 +35,13 @@ def shuffled_tasks(task_ids: Sequence[Task], seed: int, start: int, count: int) 
 
 
 def warmup_tasks(task_ids: Sequence[str], seed: int, count: int) -> list[str]:
-    """From the end of the first epoch, so that training meets the games it was shown as late as it can."""
+    """The warm start's tasks. They come from the end of the first epoch, so that RL meets them last."""
     backwards = shuffled_tasks(task_ids, seed, max(len(task_ids) - count, 0), min(count, len(task_ids)))[::-1]
     return [backwards[place % len(backwards)] for place in range(count)]
 
 
 def training_tasks(task_ids: Sequence[str], seed: int, iteration: int, count: int) -> list[tuple[str, Seed]]:
+    """An iteration's tasks, each with the seed of its group."""
     tasks = shuffled_tasks(task_ids, seed, iteration * count, count)
     return [(task_id, (seed, Purpose.TRAIN, iteration, slot)) for slot, task_id in enumerate(tasks)]
 
@@ -56,5 +57,5 @@ def hold_out(task_ids: Sequence[str], most: int) -> tuple[Sequence[str], list[st
 def judged_tasks(
     task_ids: Sequence[str], seed: int, count: int, purpose: Purpose = Purpose.TEST
 ) -> list[tuple[str, Seed]]:
-    """The same tasks whatever the seed, so that runs can be compared task by task."""
+    """The tasks to evaluate on: the first `count`, whatever the seed, so that runs compare task by task."""
     return [(task_id, (seed, purpose, 0, slot)) for slot, task_id in enumerate(task_ids[:count])]

@@ -14,11 +14,15 @@ def ablate(
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="The folder for the runs. Run again, it continues.")
     ],
-    designs: Annotated[str, typer.Option(metavar="A,B", help="See foresay designs.")],
+    designs: Annotated[
+        str, typer.Option(metavar="A,B", help="The reward designs to compare. foresay designs lists them.")
+    ],
     seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each design, and of the control.")] = 3,
-    jobs: Annotated[int | None, typer.Option(help="Runs at once. By default, one a GPU.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(help="How many runs go at once. By default, one for each GPU.")
+    ] = None,
     stop_below: Annotated[
-        float, typer.Option(min=0, max=1, help="Count the gain from retrying at a confidence below this.")
+        float, typer.Option(min=0, max=1, help="For the gain from retrying: give up below this confidence.")
     ] = 0.3,
     assignments: Assignments = None,
     as_json: AsJson = False,

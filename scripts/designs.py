@@ -10,7 +10,7 @@ def designs(
         list[str] | None, typer.Argument(metavar="[NAME|MODULE:FUNCTION]...", help="By default, all of ours.")
     ] = None,
 ) -> None:
-    """Check reward designs: what report pays best, and whether failing on purpose does."""
+    """Check reward designs: which confidence pays best, and whether failing on purpose pays."""
     from ..rewards.check import design_table
 
     print(design_table(names or ()))

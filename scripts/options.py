@@ -10,7 +10,9 @@ from ..common.errors import InputError
 
 Item = TypeVar("Item")
 
-Preset = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", help="Such as quickstart.")]
+Preset = Annotated[
+    str, typer.Argument(metavar="PRESET|FILE.toml", help="A preset, such as quickstart, or a settings file.")
+]
 Source = Annotated[
     str, typer.Argument(metavar="RUN|PRESET", help="A run, a checkpoint, or a preset's untrained model.")
 ]

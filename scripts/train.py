@@ -16,7 +16,7 @@ def train(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for the run.")],
     assignments: Assignments = None,
     control: Annotated[
-        str | None, typer.Option(metavar="format-only", help="The same run with no calibration signal.")
+        str | None, typer.Option(metavar="format-only", help="Train the control: no loss on the confidence.")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in RUN, if there is one.")

@@ -35,15 +35,15 @@ _LABELS = {
     "retry_gain": "Gain from stopping to retry",
 } | {key: label for key, (*_, label) in _FIGURES.items()}
 
-Figures = Mapping[str, Mapping[str, Estimate]]  # by arm and figure
+Figures = Mapping[str, Mapping[str, Estimate]]  # By arm and then by metric.
 
 
 @dataclass(frozen=True)
 class Ablation:
     arms: Figures
-    less_control: Figures
-    tasks: int  # those that every run has an outcome for
-    lost: int
+    less_control: Figures  # Each arm's paired difference from the control.
+    tasks: int  # How many tasks every run has an outcome for. Only those are compared.
+    lost: int  # Lost episodes, over all the runs.
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **as_json(self)}

@@ -23,6 +23,7 @@ _ONLY_THE_NUMBER = {"control", "reward.design"} | {
 
 
 def plays_alike(arm: Settings, control: Settings) -> bool:
+    """Whether the arm would play the control's very episodes, and stop at the same iteration."""
     ours, theirs = arm.flat(), control.flat()
     differing = {key for key in ours if ours[key] != theirs[key]}
     by_number = arm.validation.patience and (arm.validation.best_by == "brier" or not arm.trains_policy)

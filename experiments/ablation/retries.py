@@ -15,8 +15,8 @@ def retry_gain(
     """How many more of the tasks are solved, as a share, for the same number of generated tokens.
 
     Both agents go through a task's recorded attempts until one wins. The stopping one drops any but the
-    last at its first confidence below the line. The blind one is allowed just so many attempts, in a mix
-    over tasks, that it generates as many tokens.
+    last at its first confidence below `stop_below`. The blind one plays each attempt out. Its success at the
+    same number of tokens is interpolated between its results with 0, 1, 2 and more attempts.
     """
     by_task: dict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
@@ -27,11 +27,12 @@ def retry_gain(
     if most < 2 or not all(step.tokens for group in groups for each in group for step in each.steps):
         return "it takes several attempts at a task, with their tokens"
 
-    def average(limit: int, line: float | None) -> np.ndarray:
+    def average(limit: int, threshold: float | None) -> np.ndarray:
         """[draws, 2]: tokens and tasks solved, with each attempt taking its turn to be the first."""
         spent = [
             np.mean(
-                [_try((group[first:] + group[:first])[:limit], line) for first in range(len(group))], axis=0
+                [_try((group[first:] + group[:first])[:limit], threshold) for first in range(len(group))],
+                axis=0,
             )
             for group in groups
         ]

@@ -24,8 +24,8 @@ from .from_control import plays_alike, train_from_control
 
 log = logging.getLogger(__name__)
 
-# Arms may differ in how they learn, but not in their tasks, their budget or their start.
-_OWN = (
+# The settings that one arm may change. Arms differ in how they learn, and not in their tasks, budget or start.
+_PER_ARM = (
     "reward.",
     "confidence.adapter",
     "confidence.rank",
@@ -114,7 +114,7 @@ def _untrained(settings: Settings) -> Settings:
 
 
 def _is_due(folder: Path, settings: Settings) -> bool:
-    """A finished run still goes on if it is to grow."""
+    """Whether the run is unfinished, or has been given more iterations."""
     return not RunFolder(folder).after.exists() or RunFolder(folder).settings().train != settings.train
 
 
@@ -122,8 +122,10 @@ def _design_arms(designs: Sequence[str], overrides: Overrides) -> dict[str, dict
     arms: dict[str, dict[str, object]] = {design: {"reward.design": design} for design in designs}
     for name, value in overrides.items():
         design, slash, key = name.partition("/")
-        if slash and (design not in arms or not key.startswith(_OWN)):
-            raise InputError(f"{name}: one of --designs may have its own {', '.join(_OWN)} and nothing else.")
+        if slash and (design not in arms or not key.startswith(_PER_ARM)):
+            raise InputError(
+                f"{name}: one of --designs may have its own {', '.join(_PER_ARM)} and nothing else."
+            )
         if slash:
             arms[design][key] = value
     return arms
@@ -136,6 +138,7 @@ def _visible_gpus() -> list[str]:
 
 
 def _run_all(runs: Mapping[Path, Settings], jobs: int, gpus: Sequence[str]) -> None:
+    """Train the unfinished runs: in this process, or with several `jobs` each in a subprocess of its own."""
     due = {folder: settings for folder, settings in runs.items() if _is_due(folder, settings)}
     if jobs == 1:
         for folder, settings in due.items():

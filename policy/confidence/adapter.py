@@ -96,7 +96,7 @@ class ConfidenceAdapter(torch.nn.Module):
         return states.float() @ self.readout + self.bias
 
     def likeliest(self, states: Tensor) -> Tensor:
-        """The place, among the number's options, of the token that the model writes after each state."""
+        """For each state, the index in `number.options` of the next token. Untrained, the model's head chooses."""
         if not self.is_trained:
             return (states.float() @ self._head_rows().T).argmax(-1)
         return torch.bucketize(self.logit(states), self.number.thresholds.to(states.device))
@@ -170,9 +170,10 @@ class ConfidenceAdapter(torch.nn.Module):
         return self._outside["base"].get_output_embeddings().weight[list(self.number.options)].float()
 
     def _head_lora(self) -> tuple[Tensor, Tensor, Tensor]:
-        """A, B and B's bias. They cancel the options' own logits, and put lines in the readout in their place.
+        """The head's LoRA: A, B and B's bias. It replaces each option's logit by a linear function of the readout.
 
-        Each option's line is one step steeper than the last, and crosses it at the threshold between them.
+        Each option's line is one step steeper than the last, and crosses it at the threshold between them. So
+        the highest line is that of the option which `likeliest` gives.
         """
         head, options = self._outside["base"].get_output_embeddings(), list(self.number.options)
         step = _SHARPNESS / len(options)

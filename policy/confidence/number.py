@@ -1,4 +1,4 @@
-"""The tokens of the `<conf>` tag and of its number, and how a reply parts from them."""
+"""The tokens of the `<conf>` tag and of its number, and how to cut them off a reply."""
 
 import numpy as np
 import torch
@@ -14,7 +14,13 @@ _ROUNDING = 0.005  # A number stands for the chances within this of it.
 
 
 class NumberTokens:
-    """A number is one token where the tokenizer has one for each, and otherwise two digits."""
+    """A number from 00 to 99 is one token if the tokenizer has one for each, and otherwise two digits.
+
+    Attributes:
+        is_split: Whether a number is two tokens.
+        options: The token ids that a number is written with: the ten digits, or the hundred numbers.
+        invocation: The tokens of `<conf>`, at which the confidence adapter switches on.
+    """
 
     def __init__(self, chat: Chat, frame: Frame) -> None:
         self._chat, self._frame = chat, frame
@@ -49,7 +55,7 @@ class NumberTokens:
         return text == self.text_before_tag(text, self._chat.template.thinking) + CONF
 
     def without_tag(self, reply: Tokens) -> Tokens:
-        """The tokens of that text. All but the last stay as they were sampled."""
+        """The reply's tokens before `<conf>`. They stay as sampled, but for one that reaches into the tag."""
         text = self.text_before_tag(self._chat.decode(reply), self._chat.template.thinking)
         while len(kept := self._chat.decode(reply)) > len(text):
             reply = reply[:-1]

@@ -35,7 +35,7 @@ class ConfidencePolicy(Policy):
         return replace(provenance, model="+".join(filter(None, [provenance.model, self.confidence.digest])))
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
-        """The answers come together, since one pass states all their numbers."""
+        """Write every reply, and then add all their numbers in one batch. So none is yielded early."""
         if not (written := dict(super().answer(requests))):
             return
         contexts = [self.branch_context(answer.turn) for answer in written.values()]
@@ -108,8 +108,9 @@ class ConfidencePolicy(Policy):
         )
 
     def _stating(self, step: Step, percent: int) -> Step:
-        """The step with this number. Its tokens get it too if the policy stopped at `<conf>` to leave room."""
+        """The step with this number in its reply, and in its tokens too if the policy stopped at `<conf>`."""
         tokens, ending = step.tokens, self.number.spell(percent) + self.chat.encode(END_CONF)
+        # The tokens either stop at the tag or, in a step that is stated again, end on an earlier number.
         for written in () if self.writes_number else (tokens, tokens[: -len(ending)]):
             if self.number.ends_on_tag(written):
                 tokens = written + ending
