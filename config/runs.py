@@ -19,9 +19,7 @@ _IN_THE_PROMPT = {
 @dataclass(frozen=True)
 class LoadedRun:
     settings: Settings
-    prompt: Prompt | None = (
-        None  # The one that it was trained with, or None if the settings call for a new one.
-    )
+    prompt: Prompt | None = None  # The prompt it was trained with, unless the settings call for another.
 
 
 def open_run(source: str | Path | Settings, overrides: Overrides | None = None) -> LoadedRun:

@@ -32,9 +32,7 @@ Reward = Callable[[float, bool, Peers], float]
 @dataclass(frozen=True)
 class Design:
     reward: Reward
-    exact: bool = (
-        False  # Train on the reward's own gradient, rather than on an advantage of a sampled number.
-    )
+    exact: bool = False  # Train on the gradient of the reward itself, with no sampled number.
     shares_weights: bool = False  # An exact design whose number the policy's own weights write and learn.
 
 
