@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..common.progress import progress
 from ..common.stored import write_json
+from ..config.loading import load_settings
 from ..config.run_folder import RunFolder
 from ..episodes.jsonl import read_episodes, write_episodes
 from ..episodes.records import Episode
@@ -80,7 +81,9 @@ def fit_confidence(rollouts: OnlineSource, policy: ConfidencePolicy, run: RunFol
     ]
     held_out = _episodes(run.held_out) if tasks else []
     reset_confidence(policy, settings)
-    learner = ConfidenceLearner(policy, settings, ranks)
+    # If rollouts ran out of memory, they have found how many episodes the KV cache can hold.
+    fitting = load_settings(settings, {"compute.batch_episodes": len(rollouts.envs.runners)})
+    learner = ConfidenceLearner(policy, fitting, ranks)
     rng = np.random.default_rng((settings.seed, Purpose.REPLAY))
     checked_on = batch(held_out, rollouts.outcome_weights(held_out)) if held_out else None
     passes = settings.confidence.passes or max(_PASSES, ceil(_FEWEST_STEPS / len(batches)))
