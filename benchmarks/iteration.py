@@ -233,8 +233,8 @@ def time_trl(work: Work, batch: int, checkpointing: bool, vllm: bool = False) ->
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    from foresay.rl.sft import CHECKPOINTING
-
+    # transformers renamed this setting within the range of releases that we support.
+    prefix = "activation" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient"
     settings, ranks, iterations = work.settings, Ranks(), work.iterations
     tokenizer, timed = make_tokenizer(work), {}
 
@@ -306,7 +306,7 @@ def time_trl(work: Work, batch: int, checkpointing: bool, vllm: bool = False) ->
             logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **{CHECKPOINTING: checkpointing},
+            **{f"{prefix}_checkpointing": checkpointing},
             **engine,
         )
         trainer = GRPOTrainer(

@@ -18,11 +18,12 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal_number = 0
         self.is_deferred = False
+        self.waits_for_check = False  # If set, even work that obeys at once is interrupted only by `check`.
         self._at_once = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Note a signal and go on. Python lets only its main thread do that."""
+        """Record a stop signal in place of dying of it. Python allows that only in its main thread."""
         in_main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._note) for number in _SIGNALS if in_main}
         try:
@@ -51,11 +52,17 @@ class StopRequest:
         finally:
             self.is_deferred = False
 
+    def check(self) -> None:
+        """Raise `Stopped`, once, if a signal has come and the work under way is safe to discard."""
+        if self._at_once and self.signal_number:
+            self._at_once = False
+            raise Stopped(self.signal_number)
+
     def _note(self, number: int, _: object) -> None:
         self.signal_number = number
         self._obey(self._at_once)
 
     def _obey(self, at_once: bool) -> None:
-        self._at_once = at_once and not self.signal_number
-        if at_once and self.signal_number:
-            raise Stopped(self.signal_number)
+        self._at_once = at_once
+        if not self.waits_for_check:
+            self.check()

@@ -24,8 +24,9 @@ class AgentConfig:
     model: str
     prompt: Prompt
     sampling: SamplingSettings
-    dtype: str  # as the settings had it: `auto` is left to the hardware
+    dtype: str  # As the settings had it, so `auto` is left to the hardware.
     writes_number: bool = True  # Whether the policy's weights write a number, which later turns then read.
+    quantize: str | None = None  # How the base model was quantized under the adapter.
 
 
 def policy_folder(folder: Path) -> Path:
@@ -34,7 +35,7 @@ def policy_folder(folder: Path) -> Path:
 
 
 def save_agent(folder: Path, policy: "Policy", dtype: str) -> None:
-    from ..policy.loading import save_weights  # It imports torch, which reading a config doesn't need.
+    from ..policy.loading import quantized_as, save_weights  # Reading a config must not import torch.
 
     confidence, weights = getattr(policy, "confidence", None), folder
     if confidence is not None and confidence.is_trained:
@@ -45,7 +46,12 @@ def save_agent(folder: Path, policy: "Policy", dtype: str) -> None:
     if (weights / "config.json").exists():  # Any server can load a whole model that has its tokenizer.
         policy.chat.tokenizer.save_pretrained(weights)
     agent_config = AgentConfig(
-        policy.base.name_or_path, policy.prompt, policy.sampling, dtype, policy.writes_number
+        policy.base.name_or_path,
+        policy.prompt,
+        policy.sampling,
+        dtype,
+        policy.writes_number,
+        quantized_as(policy.model),
     )
     write_json(
         folder / AGENT_CONFIG,
@@ -61,4 +67,5 @@ def read_agent_config(folder: Path) -> AgentConfig:
         SamplingSettings(**agent_config["sampling"]),
         agent_config["dtype"],
         agent_config.get("writes_number", True),  # In format 1, every policy did.
+        agent_config.get("quantize"),
     )

@@ -3,4 +3,4 @@ compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1
 num_processes: 8
-mixed_precision: "no"  # model.dtype decides the precision
+mixed_precision: "no"  # model.dtype decides the precision.

@@ -8,4 +8,4 @@ num_processes: 16
 main_process_port: 29500
 rdzv_backend: static
 same_network: true
-mixed_precision: "no"  # model.dtype decides the precision
+mixed_precision: "no"  # model.dtype decides the precision.

@@ -22,13 +22,18 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
-from transformers.utils.quantization_config import Mxfp4Config
 
 from ..common.digests import file_digest, short_digest
 from ..common.errors import InputError, did_you_mean
 from .decoding.template import ChatTemplate
 from .merging import merge_adapter
-from .quantization import import_bitsandbytes_offline
+from .quantization import (
+    checkpoint_quantization,
+    import_bitsandbytes_offline,
+    prepare_quantized,
+    quantization_options,
+    require_bitsandbytes,
+)
 from .settings import ModelSettings
 
 Model = PeftModel | PreTrainedModel
@@ -43,6 +48,9 @@ _PRESET_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Qwen/Qwen2.5-1.5B-Instruct",
     "Qwen/Qwen2.5-7B-Instruct",
+    "Qwen/Qwen3-8B",
+    "Qwen/Qwen3-30B-A3B-Instruct-2507",
+    "meta-llama/Llama-3.3-70B-Instruct",
 )
 
 
@@ -67,8 +75,10 @@ def load_tokenizer(settings: ModelSettings) -> Any:
     ):
         raise InputError(f"model.adapter: {settings.adapter} has no {ADAPTER_WEIGHTS}. Name a LoRA folder.")
     ChatTemplate(tokenizer, reasoning=False)
-    if _quantization(config, settings) is None:  # Quantized weights can't be loaded without a real device.
-        _load(settings, torch.device("meta"), torch.float32)
+    if settings.quantize:
+        require_bitsandbytes()
+    if checkpoint_quantization(config, settings) is None:  # Quantized weights load only on a real device.
+        _load(settings.model_copy(update={"quantize": None}), torch.device("meta"), torch.float32)
     return tokenizer
 
 
@@ -113,7 +123,14 @@ def save_weights(model: Model, folder: Path) -> None:
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), save_embedding_layers=getattr(model, "brings_embeddings", False))
     else:
-        model.save_pretrained(str(folder))
+        state = model.state_dict()
+        if is_sharded(model):  # The layers are gathered into the host's memory, one at a time.
+            split = {name for name, weight in state.items() if hasattr(weight, "device_mesh")}
+            gathered = base_of(model).sharding.named_parameters()
+            state |= {
+                name: weight.detach().to("cpu", copy=True) for name, weight in gathered if name in split
+            }
+        model.save_pretrained(str(folder), state_dict=state)
 
 
 def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> Model:
@@ -123,7 +140,7 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
     source = str(settings.adapter) if whole else settings.name
     place = f"{'model.adapter' if whole else 'model.name'}: {source}"
     with _loading(place):
-        packed = _quantization(AutoConfig.from_pretrained(source), settings) == "mxfp4"
+        options = quantization_options(AutoConfig.from_pretrained(source), settings, dtype)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source,
             dtype=dtype,
@@ -131,29 +148,20 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
             use_kernels=False,  # transformers would fetch kernels from the Hub, chosen for inference alone.
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # They are refused below, by name.
-            **({"quantization_config": Mxfp4Config(dequantize=True)} if packed else {}),
+            **options,
         )
     base, report = loaded
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     fix = "Download or save the model again, with the config.json that belongs to it."
     _require_whole(place, report["missing_keys"], report["unexpected_keys"], misshapen, fix)
-    # The warm start's loss needs the Trainer's count of tokens, which Gemma 4 declines for its own loss.
-    base.accepts_loss_kwargs = True
+    if (
+        settings.quantize and settings.tuning == "full"
+    ):  # An adapter is merged into the values that it was trained on.
+        base = base.dequantize()
+    elif settings.quantize:
+        base.quantized_as = settings.quantize
+    prepare_quantized(base)
     return adapt(base, settings) if settings.adapter and not whole else base
-
-
-def _quantization(config: Any, settings: ModelSettings) -> str | None:
-    """How the checkpoint is quantized, if it is. Methods that pass no gradient on are refused."""
-    described = getattr(config, "quantization_config", None)
-    if not described:
-        return None
-    method = str(described.get("quant_method", "bitsandbytes"))
-    if method != "mxfp4" and (method, settings.tuning) != ("bitsandbytes", "lora"):
-        raise InputError(
-            f"model.name: {settings.name} is quantized with {method}, and model.tuning={settings.tuning!r} "
-            "can't train that. Name the model's unquantized version."
-        )
-    return method
 
 
 @contextmanager
@@ -191,8 +199,19 @@ def base_of(model: Model) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def is_sharded(model: Model) -> bool:
+    """Whether `load_sharded` has split it over the ranks."""
+    return hasattr(base_of(model), "sharding")
+
+
+def quantized_as(model: Model) -> str | None:
+    """The `model.quantize` that it was loaded with."""
+    return getattr(base_of(model), "quantized_as", None)
+
+
 def adapt(base: PreTrainedModel, settings: ModelSettings, seed: int = 0) -> PeftModel:
     """The model with a trainable adapter: the one that the settings name, or a new one that changes nothing."""
+    import_bitsandbytes_offline()
     if settings.adapter:
         model = _load_adapter(base, settings.adapter)
     else:
@@ -289,17 +308,21 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 
 
 def adapter_digest(model: Model) -> str | None:
-    """A short name for the trained weights, or None while an adapter changes nothing."""
-    weights = {name: weight.detach() for name, weight in trainable(model).items()}
-    if not isinstance(model, PeftModel):
-        # Too many to hash at each iteration. Sums of their bits are the same on any device.
-        weights = {name: weight.bfloat16().view(torch.int16).sum(-1) for name, weight in weights.items()}
-    elif not any(weight.any() for name, weight in weights.items() if "lora_A" not in name):
-        return None
+    """A short name for how the weights differ from the named model's, or None while they don't."""
+    if isinstance(model, PeftModel):
+        weights = {name: weight.detach() for name, weight in trainable(model).items()}
+        if not any(weight.any() for name, weight in weights.items() if "lora_A" not in name):
+            return quantized_as(model)
+    else:  # These are too many to hash at each iteration. Sums of their bits are the same on any device.
+        weights = {
+            name: weight.detach().bfloat16().view(torch.int16).sum(-1)
+            for name, weight in getattr(model, "sharding", model).named_parameters()
+            if weight.requires_grad
+        }
     digest = sha256()
     for name in sorted(weights):
         digest.update(weights[name].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:12]
+    return "+".join(filter(None, [quantized_as(model), digest.hexdigest()[:12]]))
 
 
 def weights_digest(name_or_folder: str | Path) -> str:

@@ -17,7 +17,7 @@ def merge_adapter(model: PeftModel) -> PreTrainedModel:
     """The base model with the adapter merged in. The result is the same in every process."""
     base: Any = model.get_base_model()
     _untie_adapted_embeddings(base)
-    generator = torch.Generator(base.device).manual_seed(0)
+    generator = torch.Generator("cpu" if base.device.type == "meta" else base.device).manual_seed(0)
     for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
         weight = getattr(layer.get_base_layer(), "weight", None)
         if weight is not None and weight.dtype == torch.bfloat16:

@@ -18,6 +18,8 @@ class ModelSettings(SettingsSection):
     """`full` trains [every weight](scale.md#full-fine-tuning), and `frozen` only the [confidence](confidence.md)."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bfloat16 where the hardware has instructions for it."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` keeps the base model [in 4 bits](scale.md#4-bit-weights), as QLoRA does."""
     lora_rank: int = Field(default=16, ge=1)
     """The rank of the adapter on each linear layer."""
     lora_alpha: int = Field(default=32, ge=1)

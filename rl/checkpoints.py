@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from peft import set_peft_model_state_dict
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from ..common.atomic import atomically
@@ -22,7 +22,7 @@ _ADVANTAGES, _CHECKSUMS = "judge.safetensors", "checksums.json"
 
 
 def save_checkpoint(folder: Path, iteration: int, trainer: Trainer) -> None:
-    """Every rank calls this, and writes its own part of the optimisers' state."""
+    """Every rank calls this, and writes its share of the optimisers' state."""
     ranks = trainer.ranks
     with atomically(folder / f"{iteration:06d}") if ranks.is_main else nullcontext() as draft:
         if draft:
@@ -71,14 +71,9 @@ def _load(checkpoint: Path, trainer: Trainer) -> None:
             trainer.policy.model, load_file(policy_folder(checkpoint) / ADAPTER_WEIGHTS)
         )
     for name, optimizer in trainer.optimizers.items():
-        state = {}
-        for part in checkpoint.glob(f"{name}*.safetensors"):
-            with safe_open(part, "pt") as file:
-                keys = file.keys()
-                state |= {
-                    key: file.get_tensor(key) for key in keys if key.partition("/")[0] in optimizer.owned
-                }
-        optimizer.load(state)
+        # Shorter names come first, which puts them in rank order. The files are mapped, and not read whole.
+        shares = sorted(checkpoint.glob(f"{name}*.safetensors"), key=lambda path: (len(path.name), path.name))
+        optimizer.load([load_file(share) for share in shares])
 
 
 def _saved(folder: Path) -> list[Path]:

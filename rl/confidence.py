@@ -17,7 +17,7 @@ from ..policy.engine.branches import SideBranches
 from ..rewards.designs import Peers
 from .losses import ScoreLoss
 from .oom import economise_update, within_memory
-from .optimizer import ShardedAdam
+from .optimizer import AdamWWithEMA
 
 _SECOND_DIGIT_WEIGHT = 0.3  # Of the loss that makes the second digit agree with the first one's logit.
 # The readout's learning rate is multiplied by this over the hidden size, so that an update moves the logit
@@ -58,7 +58,7 @@ class ConfidenceLearner:
         weights = dict(self.adapter.named_parameters()) | {"drift": self._drift}
         self._weights = list(weights.values())
         readout_scale = _READOUT_LR_SCALE / len(self.adapter.readout)
-        self.optimizer = ShardedAdam(weights, ranks, {"readout": readout_scale, "bias": 20, "drift": 20})
+        self.optimizer = AdamWWithEMA(weights, ranks, {"readout": readout_scale, "bias": 20, "drift": 20})
         self._kept: dict[Batch, list[_Steps]] = {}
         self._first_digits: dict[Batch, list[int]] = {}  # So that a batch is the same if it is read again.
         # The slope and intercept that the logit will be given. The two digits have to agree after that.

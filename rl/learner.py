@@ -8,19 +8,20 @@ from functools import partial
 from math import isfinite
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..common.ranks import Ranks
 from ..config.settings import Settings
 from ..policy.engine.tree import grow_tree
-from ..policy.loading import trainable
+from ..policy.loading import is_sharded, trainable
 from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
 from .advantages import Sample
 from .losses import expected_loss, find_policy_loss, kl_loss
 from .oom import economise_update, within_memory
-from .optimizer import ShardedAdam
+from .optimizer import AdamWWithEMA, local, swap_values
 
 
 class Learner:
@@ -29,12 +30,14 @@ class Learner:
     def __init__(self, policy: Policy, settings: Settings, ranks: Ranks) -> None:
         self.network, self.settings, self.ranks = policy.network, settings, ranks
         self.weights = trainable(policy.model)
-        self.optimizer = ShardedAdam(self.weights, ranks)
+        self.optimizer = AdamWWithEMA(self.weights, ranks)
         self._temperature = policy.sampling.temperature
         self._policy_loss = find_policy_loss(settings.train.loss)
-        self._reference = [weight.detach().clone() for weight in self.weights.values() if settings.train.kl]
+        self._reference = [local(weight).clone() for weight in self.weights.values() if settings.train.kl]
         if settings.compute.gradient_checkpointing:
             self.network.enable_checkpointing()
+        if is_sharded(policy.model):  # It could not free the KV cache and try again, if memory ran out.
+            self.network.cache.stays_for_updates = False
 
     def update(self, samples: Sequence[Sample], episodes: int, iteration: int) -> dict[str, float | None]:
         """Train on every rank's samples, of which these are this rank's. `episodes` counts those of all ranks."""
@@ -48,8 +51,9 @@ class Learner:
         backward = partial(self.compute_gradients, samples, episodes)
         within_gpu = partial(within_memory, backward, partial(economise_update, self.network))
         for epoch in range(train.epochs):
-            # After the first step the weights are of no whole iteration, so a stop has to wait.
-            tally.update(self.ranks.run_then_sync(within_gpu, may_stop=epoch == 0))
+            # A stop has to wait once the weights are of no whole iteration, or while the ranks must keep in step.
+            may_stop = epoch == 0 and not self.optimizer.is_sharded
+            tally.update(self.ranks.run_then_sync(within_gpu, may_stop))
             norms.append(self._step(learning_rate, iteration))
         self.optimizer.update_ema(iteration, train.averaging)
         tally = self.ranks.total(tally)
@@ -81,11 +85,24 @@ class Learner:
             self.network.cache.clear()
         self.optimizer.zero_gradients()
         tally: Counter[str] = Counter()
-        for batch in self._micro_batches(samples):
+        batches = self._micro_batches(samples)
+        # FSDP2 sums a split weight's gradient in each backward pass, so every rank has to make as many.
+        passes = max(self.ranks.all_gather(len(batches))) if self.optimizer.is_sharded else len(batches)
+        for batch in batches:
             loss, counts = self._loss(batch)
             (loss / episodes).backward()
             tally.update({"loss": loss.item() / episodes, **counts})
+        for _ in range(passes - len(batches)):
+            self._blank_pass()
         return tally
+
+    def _blank_pass(self) -> None:
+        """The passes of one micro-batch, on two tokens, with a gradient of zero."""
+        run = partial(self.network.states, [np.array([1, 1])], [np.array([1])])
+        if self.settings.train.kl:
+            with self._as_reference():
+                run()
+        (0 * run().sum()).backward()
 
     def _loss(self, samples: list[Sample]) -> tuple[Tensor, dict[str, Any]]:
         """The summed loss of one micro-batch, and the sums that the metrics are made of."""
@@ -156,12 +173,13 @@ class Learner:
 
     @contextmanager
     def _as_reference(self) -> Iterator[None]:
-        current = [weight.data for weight in self.weights.values()]
-        try:
+        def swap() -> None:
             for weight, reference in zip(self.weights.values(), self._reference, strict=True):
-                weight.data = reference
+                swap_values(local(weight), reference)
+
+        swap()
+        try:
             with torch.no_grad():
                 yield
         finally:
-            for weight, data in zip(self.weights.values(), current, strict=True):
-                weight.data = data
+            swap()

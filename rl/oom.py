@@ -9,6 +9,7 @@ import torch
 
 from ..common.errors import InputError
 from ..policy.engine.network import Network
+from ..policy.loading import is_sharded
 from ..rollouts.env_pool import EnvPool
 
 log = logging.getLogger(__name__)
@@ -18,8 +19,8 @@ Result = TypeVar("Result")
 ADVICE = (
     "The GPU ran out of memory. Every checkpoint is whole. Lower compute.batch_tokens and "
     "compute.batch_episodes, set compute.gradient_checkpointing=true, and add --resume. If they are at "
-    "their least, start a run with a lower sampling.context_tokens or model.lora_layers, or use more GPUs "
-    "for model.tuning=full."
+    "their least, set compute.shard=true and use more GPUs, or start a run with model.quantize=nf4 or a "
+    "lower sampling.context_tokens or model.lora_layers."
 )
 _EFFICIENT_TOKENS = 1024  # A smaller pass loses more speed than checkpointing does.
 _FEWEST_TOKENS = 256
@@ -41,6 +42,8 @@ def within_memory(work: Callable[[], Result], economise: Callable[[], str | None
 
 def economise_update(network: Network) -> str | None:
     """Make the cheapest change that shrinks the pass that failed."""
+    if is_sharded(network.base):  # The other ranks may be waiting in a gather, which can't be begun again.
+        return None
     had_graphs = _release_graphs(network)
     if network.cache.stays_for_updates and network.cache.nbytes:
         network.cache.stays_for_updates = False
@@ -59,6 +62,8 @@ def economise_update(network: Network) -> str | None:
 
 def economise_rollout(network: Network, envs: EnvPool) -> str | None:
     """Play fewer episodes at once than were under way, since the KV cache holds them all."""
+    if is_sharded(network.base):
+        return None
     for env in envs.runners:
         env.close()  # Some are in the middle of a step.
     network.cache.shrink()

@@ -1,108 +1,153 @@
-"""AdamW and a running mean of the weights, with each weight's state kept by one process alone."""
+"""AdamW on float32 master weights, with an EMA of them."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import accumulate, groupby
 from math import isfinite, sqrt
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from ..common.ranks import Ranks, partition
+from ..common.ranks import Ranks
 
-# Among a weight's state: its float32 value, of which the model's own may be a rounding, and its running mean.
-_PRECISE, _MEAN = "weight", "mean"
+_MASTER, _EMA = "weight", "mean"  # Their names in a checkpoint, beside AdamW's own.
 
 
-class ShardedAdam:
-    """A weight's owner gets the summed gradient, steps it in float32, and sends the others the result.
+class AdamWWithEMA:
+    """Sums the ranks' gradients and steps in float32, since bfloat16 would round small updates away.
 
-    torch's ZeroRedundancyOptimizer steps bfloat16 weights as they are, which rounds small updates away.
+    Every rank has the whole state. But if FSDP2 has split some of the weights, a rank keeps the state of only
+    its own rows of each matrix, those of the embeddings and the head included.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], ranks: Ranks, paces: Mapping[str, float] = {}) -> None:
         """`paces` multiplies the learning rate of the weights that it names."""
         self._weights, self._ranks = weights, ranks
-        self._owners = partition([weight.numel() for weight in weights.values()], ranks.count)
-        self.owned = {
-            name: weight.detach().float()  # the weight's own memory, if that is float32
-            for (name, weight), owner in zip(weights.items(), self._owners, strict=True)
-            if owner == ranks.index
+        self._whole = {name: weight for name, weight in weights.items() if not isinstance(weight, DTensor)}
+        self.is_sharded = len(self._whole) < len(weights)
+        self._rows = {
+            name: ranks.rows(len(w)) for name, w in weights.items() if self.is_sharded and w.ndim > 1
         }
-        self._means = {name: precise.clone() for name, precise in self.owned.items()}
-        runs = groupby(self.owned.items(), key=lambda item: paces.get(item[0], 1.0))
-        groups = [{"params": [weight for _, weight in run], "pace": pace} for pace, run in runs]
-        self._adam = torch.optim.AdamW(groups or [{"params": [], "pace": 1.0}], weight_decay=0.0, fused=True)
-        for weight in weights.values():
+        # A float32 weight is its own master.
+        self._masters = {name: self._own_part(name, weight).float() for name, weight in weights.items()}
+        self._emas = {name: master.clone() for name, master in self._masters.items()}
+        runs = groupby(self._masters.items(), key=lambda item: paces.get(item[0], 1.0))
+        groups = [{"params": [master for _, master in run], "pace": pace} for pace, run in runs]
+        self._adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        for weight in self._whole.values():
             weight.grad_dtype = torch.float32  # type: ignore
 
     def zero_gradients(self) -> None:
         for weight in self._weights.values():
-            weight.grad = None  # freed before the new one is made
+            weight.grad = None  # It is freed before the new one is made.
             weight.grad = torch.zeros_like(weight, dtype=torch.float32)
 
     @torch.no_grad()
     def step(self, learning_rate: float, max_norm: float) -> float:
-        """Gives the summed gradient's norm. If that is not finite, nothing has changed."""
-        weights = list(self._weights.values())
-        self._ranks.sum_at([weight.grad for weight in weights], self._owners)  # type: ignore
-        for name, precise in self.owned.items():
-            precise.grad = self._weights[name].grad
-        own = torch.nn.utils.get_total_norm([precise.grad for precise in self.owned.values()])  # type: ignore
+        """Returns the summed gradient's norm. If that is not finite, nothing has changed."""
+        # FSDP2 has already summed the gradients of the weights that it split.
+        self._ranks.all_reduce([weight.grad for weight in self._whole.values()])  # type: ignore
+        for name, master in self._masters.items():
+            master.grad = self._own_part(name, self._weights[name].grad)
+        own = torch.nn.utils.get_total_norm([self._masters[name].grad for name in self._share()])  # type: ignore
         norm = sqrt(sum(part * part for part in self._ranks.all_gather(own.item())))
         if isfinite(norm):
-            torch.nn.utils.clip_grads_with_norm_(self.owned.values(), max_norm, torch.tensor(norm))
+            torch.nn.utils.clip_grads_with_norm_(self._masters.values(), max_norm, torch.tensor(norm))
             for group in self._adam.param_groups:
                 group["lr"] = learning_rate * group["pace"]
             self._adam.step()
-            self._publish(self.owned)
-        for weight in (*weights, *self.owned.values()):
+            self._update_model()
+        for weight in (*self._weights.values(), *self._masters.values()):
             weight.grad = None
         return norm
 
     def update_ema(self, step: int, horizon: int) -> None:
         """Move each weight's EMA over about `horizon` steps towards the weight, after step number `step`."""
-        # Early on the mean is of fewer steps, so that it doesn't keep the first weights.
+        # Early on the EMA is over fewer steps, so that it doesn't keep the first weights.
         share = max(4 / (step + 4), 1 / horizon)
-        for name, precise in self.owned.items():
-            self._means[name].lerp_(precise, share)
+        for name, master in self._masters.items():
+            self._emas[name].lerp_(master, share)
 
     def load_ema(self) -> None:
-        """Give the model the averaged weights, once training is over."""
-        self._publish(self._means)
+        """Give the model the EMA, once training is over. The last weights take the EMA's place."""
+        self._ranks.barrier()  # Another rank may still be gathering this one's rows.
+        for name, master in self._masters.items():
+            swap_values(master, self._emas[name])
+        self._update_model()
 
     @contextmanager
     def ema_loaded(self) -> Iterator[None]:
-        """Give the model the averaged weights for a while."""
-        latest = {name: precise.clone() for name, precise in self.owned.items()}
+        """Give the model the EMA for a while."""
         self.load_ema()
         try:
             yield
         finally:
-            self._publish(latest)
+            self.load_ema()
 
     def state(self) -> dict[str, Tensor]:
-        """This process's part, as `weight's name/what`. Any number of processes can take the parts up."""
+        """This rank's share of the state, as `weight's name/what`."""
         state = {}
-        for name, precise in self.owned.items():
-            state |= {f"{name}/{what}": value for what, value in self._adam.state[precise].items()}
-            state |= {f"{name}/{_PRECISE}": precise, f"{name}/{_MEAN}": self._means[name]}
+        for name in self._share():
+            master = self._masters[name]
+            own = self._adam.state[master] | {_MASTER: master, _EMA: self._emas[name]}
+            state |= {f"{name}/{what}": value for what, value in own.items()}
         return state
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        """Every process gives the state of the weights that it owns."""
-        by_name: dict[str, dict[str, Tensor]] = {}
-        for key, value in state.items():
+    def load(self, shares: Sequence[Mapping[str, Tensor]]) -> None:
+        """Take up the shares that any number of ranks saved, sharded or not. They are in rank order."""
+        pieces: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        for key, piece in (item for share in shares for item in share.items()):
             name, _, what = key.partition("/")
-            by_name.setdefault(name, {})[what] = value
-        for name, precise in self.owned.items():
-            precise.copy_(by_name[name].pop(_PRECISE, precise))  # if absent, the adapter's file had it
-            self._means[name].copy_(by_name[name].pop(_MEAN, precise))
-        moments = dict(enumerate(by_name[name] for name in self.owned))
+            pieces[name][what].append(piece)
+        moments = {}
+        for index, (name, master) in enumerate(self._masters.items()):
+            if name not in pieces:
+                raise KeyError(name)
+            state = {what: _join(each, self._rows.get(name)) for what, each in pieces[name].items()}
+            master.copy_(state.pop(_MASTER, master))  # In the first format, the adapter's own file has it.
+            self._emas[name].copy_(state.pop(_EMA, master))
+            moments[index] = {what: value.to(master.device) for what, value in state.items()}
         self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
-        self._publish(self.owned)
+        self._update_model()
 
-    def _publish(self, values: Mapping[str, Tensor]) -> None:
-        for name, value in values.items():
-            self._weights[name].detach().copy_(value)
-        self._ranks.copy_from([weight.detach() for weight in self._weights.values()], self._owners)
+    def _own_part(self, name: str, tensor: Any) -> Tensor:
+        return (
+            local(tensor)[self._rows[name]] if name in self._rows and name in self._whole else local(tensor)
+        )
+
+    def _share(self) -> list[str]:
+        """The weights whose state this rank counts and saves, so that the ranks cover each value once."""
+        return [*self._rows, *self._ranks.shard([name for name in self._weights if name not in self._rows])]
+
+    def _update_model(self) -> None:
+        for name, weight in self._whole.items():
+            self._own_part(name, weight).copy_(self._masters[name])
+            if name in self._rows:
+                self._ranks.join_rows(weight.detach())
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The values that this rank holds, in their own memory."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def swap_values(first: Tensor, second: Tensor) -> None:
+    """In place, since FSDP2 and CUDA graphs hold the weights' addresses."""
+    spare = first.clone()
+    first.copy_(second)
+    second.copy_(spare)
+
+
+def _join(pieces: list[Tensor], rows: slice | None) -> Tensor:
+    """These rows of a tensor that was saved in pieces, or all of it. No other rows are read."""
+    if not pieces[0].ndim:
+        return pieces[0].clone()
+    rows = rows or slice(0, sum(map(len, pieces)))
+    starts = accumulate(map(len, pieces[:-1]), initial=0)
+    placed = zip(pieces, starts, strict=True)
+    return torch.cat(
+        [piece[max(rows.start - start, 0) : max(rows.stop - start, 0)] for piece, start in placed]
+    )

@@ -1,48 +1,38 @@
 """The supervised warm start: imitate the oracle's actions, and learn nothing about outcomes."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain
-from math import ceil
-from tempfile import TemporaryDirectory
-from typing import Any
+from math import isfinite
 
 import numpy as np
-import torch
-from datasets import Dataset
-from huggingface_hub import constants as hub
-from torch import Tensor
-from torch.nn.functional import cross_entropy
-from transformers import PrinterCallback, TrainerCallback
-from trl import SFTConfig, SFTTrainer
 
 from ..common.errors import InputError
 from ..common.progress import progress
 from ..common.ranks import Ranks
-from ..config.settings import ComputeSettings, Settings
+from ..config.settings import Settings
 from ..envs.base import StepResult
+from ..episodes.turns import Choice, Turn
 from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.decoding.chat import Context
-from ..policy.engine.network import PlainNetwork, logits_at
+from ..policy.loading import trainable
 from ..policy.policy import Policy
+from ..policy.scoring import read_tokens, score
 from ..rollouts.env_pool import EnvPool, Split
 from ..rollouts.seeds import Purpose, warmup_tasks
 from .oom import economise_update, within_memory
+from .optimizer import AdamWWithEMA
 
 log = logging.getLogger(__name__)
 
-Example = dict[str, list[int]]
+Example = dict[str, list[int]]  # `input_ids` and `labels`, as transformers has them.
 _IGNORED = -100
-# transformers renamed this setting within the range of releases that we support.
-CHECKPOINTING = (
-    f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"
-)
 
 
 def demonstrations(
     policy: Policy, envs: EnvPool, split: Split, settings: Settings, ranks: Ranks
 ) -> list[Example]:
+    """The oracle's episodes for the whole warm start. Every rank gets all of them."""
     tasks = warmup_tasks(split.task_ids, settings.seed, settings.warmup.steps * settings.warmup.episodes)
     calls = ranks.shard([(split.name, task_id, place) for place, task_id in enumerate(tasks)])
     episodes = ranks.unshard(list(progress(envs.each("demonstrate", calls), "oracle", len(calls))))
@@ -79,99 +69,38 @@ def to_examples(
 
 
 def warm_start(policy: Policy, examples: list[Example], settings: Settings, ranks: Ranks) -> None:
-    """Train the policy's adapter. TRL patches the model as it goes, so save the adapter and load it afresh."""
-    hub.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report its use over the network
-    warmup = settings.warmup
-    # An update is the same sequences however many processes share it, and however they are batched.
+    """Train the policy on the mean cross-entropy of each update's labels, however many ranks share them."""
+    warmup, network = settings.warmup, policy.network
+    optimizer = AdamWWithEMA(trainable(policy.model), ranks)
+    if settings.compute.gradient_checkpointing:
+        network.enable_checkpointing()
+
+    def compute_gradients(turns: Sequence[Turn], labels: int) -> None:
+        optimizer.zero_gradients()
+        for batch in network.batches([read_tokens(turn) for turn in turns]):
+            logprobs = score(network, [turns[index] for index in batch], temperature=1.0).logprobs
+            (-logprobs.sum() / labels).backward()
+
     updates = _into_updates(examples, warmup.steps, warmup.episodes)
-    share = len(updates[0]) // ranks.count
-    batch = min(ranks.all_gather(_fit_to_gpu(policy, examples, share, settings.compute)))
-    checkpointing: dict[str, Any] = {CHECKPOINTING: False}  # TRL's does nothing outside training mode
-    with TemporaryDirectory() as scratch, progress(None, "warm start", warmup.steps) as bar:
-        config = SFTConfig(
-            scratch,
-            max_steps=warmup.steps,
-            per_device_train_batch_size=batch,
-            gradient_accumulation_steps=share // batch,
-            learning_rate=warmup.learning_rate,
-            warmup_steps=warmup.steps // 10,
-            train_sampling_strategy="sequential",
-            max_length=None,
-            pad_to_multiple_of=None,
-            dataset_kwargs={"skip_prepare_dataset": True},
-            bf16=False,  # `logits_at` sees to it
-            use_cpu=ranks.device.type == "cpu",
-            dataloader_pin_memory=False,
-            ddp_find_unused_parameters=False,
-            seed=settings.seed,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **checkpointing,
-        )
-        config._n_gpu = min(config.n_gpu, 1)  # a lone process keeps to one GPU, however many it can see
-        trainer = _Trainer(
-            policy.model,
-            config,
-            train_dataset=Dataset.from_list(list(chain(*updates))),
-            processing_class=policy.chat.tokenizer,
-            callbacks=[_Advance(bar)],
-        )
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+    for step, update in enumerate(progress(updates, "warm start", warmup.steps)):
+        turns = list(map(_as_turn, update))
+        backward = partial(compute_gradients, ranks.shard(turns), sum(len(turn.choices) for turn in turns))
+        ranks.run_then_sync(partial(within_memory, backward, partial(economise_update, network)))
+        rising = warmup.steps // 10  # The learning rate rises for so many steps, and then falls to 0.
+        share = step / rising if step < rising else (warmup.steps - step) / (warmup.steps - rising)
+        if not isfinite(optimizer.step(share * warmup.learning_rate, max_norm=1.0)):
+            raise FloatingPointError("The warm start's gradient is not finite. Lower warmup.learning_rate.")
+    network.cache.invalidate()
 
 
 def _into_updates(examples: list[Example], steps: int, episodes: int) -> list[list[Example]]:
-    """Every sequence, spread evenly over the updates. An episode whose context was rewritten is several.
-
-    Updates are filled up with blank sequences to a multiple of `episodes`, which any number of ranks divides.
-    """
+    """Every sequence, spread evenly over the updates. An episode whose context was rewritten is several."""
     places = np.array_split(np.arange(max(len(examples), steps * episodes)) % len(examples), steps)
-    size = episodes * ceil(len(places[0]) / episodes)
-    blank = {"input_ids": examples[0]["input_ids"][:2], "labels": [_IGNORED] * 2}
-    return [[examples[place] for place in update] + [blank] * (size - len(update)) for update in places]
+    return [[examples[place] for place in update] for update in places]
 
 
-def _fit_to_gpu(policy: Policy, examples: list[Example], share: int, compute: ComputeSettings) -> int:
-    """The batch size, a divisor of `share`. It is tried beforehand, since processes in step can't retry alone."""
-    network = PlainNetwork(policy.model, compute.batch_tokens)
-    network.cache.stays_for_updates = False  # there is none to free
-    if compute.gradient_checkpointing:
-        network.enable_checkpointing()
-    longest = max(examples, key=lambda example: len(example["input_ids"]))
-
-    def try_longest() -> int:
-        fitting = max(1, network.batch_tokens // len(longest["input_ids"]))
-        batch = max(size for size in range(1, fitting + 1) if share % size == 0)
-        inputs = {key: torch.tensor([row] * batch, device=network.device) for key, row in longest.items()}
-        _summed_loss(policy.model, inputs).backward()
-        policy.model.zero_grad()
-        return batch
-
-    return within_memory(try_longest, partial(economise_update, network))
-
-
-def _summed_loss(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Off CUDA, TRL's own loss makes logits for the observations too, which costs more than the layers do."""
-    model.eval()  # no dropout, which would tie the result to the number of processes
-    targets = inputs["labels"][:, 1:]
-    places = (targets != _IGNORED).nonzero(as_tuple=True)
-    logits = logits_at(model, inputs["input_ids"], places)
-    return cross_entropy(logits.float(), targets[places], reduction="sum")
-
-
-class _Trainer(SFTTrainer):
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Tensor:
-        # The count is over all processes, whose gradients are then averaged.
-        return _summed_loss(model, inputs) / num_items_in_batch * self.accelerator.num_processes
-
-
-class _Advance(TrainerCallback):
-    def __init__(self, bar: Any) -> None:
-        self._bar = bar
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._bar.update()
+def _as_turn(example: Example) -> Turn:
+    """A reply in which the model chose each labelled token freely."""
+    labels = [(index, label) for index, label in enumerate(example["labels"]) if label != _IGNORED]
+    choices = tuple(Choice(index, "action", 0, 0, replaced=label) for index, label in labels)
+    return Turn((), tuple(example["input_ids"]), choices)

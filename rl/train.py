@@ -15,7 +15,7 @@ import torch
 from ..common.atomic import atomically
 from ..common.errors import InputError
 from ..common.progress import progress
-from ..common.ranks import Ranks
+from ..common.ranks import Ranks, launch_overrides
 from ..common.stopping import Stopped
 from ..config.agent_config import save_agent
 from ..config.loading import Overrides, load_settings
@@ -23,7 +23,7 @@ from ..config.run_folder import RunFolder
 from ..config.settings import Settings
 from ..episodes.jsonl import write_episodes
 from ..policy.confidence.policy import ConfidencePolicy
-from ..policy.loading import is_whole, load_tokenizer, weights_digest
+from ..policy.loading import is_sharded, is_whole, load_tokenizer, weights_digest
 from ..policy.policy import Policy
 from ..rollouts.env_pool import EnvPool
 from ..rollouts.loading import policy_weights
@@ -36,14 +36,14 @@ from .metrics import MetricsLog, check_trackers, for_the_bar, why_nothing_is_lea
 from .offline import OfflineSource
 from .online import OnlineSource, check_vllm
 from .oom import ADVICE
+from .sft import demonstrations, warm_start
 from .trainer import Trainer
 from .validation import Validation
 
 log = logging.getLogger(__name__)
 
-_TIES_NOTED_AT = (
-    5  # If every group has tied by this iteration, the user hears of it then and not only at the end.
-)
+# If every group has tied by this iteration, the user hears of it then and not only at the end.
+_TIES_NOTED_AT = 5
 
 
 def train(
@@ -64,7 +64,7 @@ def train(
     Returns:
         The run's folder, whose `adapter` is the trained agent and whose `after` holds its test episodes.
     """
-    settings, run = load_settings(source, overrides), RunFolder(out)
+    settings, run = load_settings(source, {**(overrides or {}), **launch_overrides()}), RunFolder(out)
     with open_training(settings, run, resume) as rollouts:
         ranks = rollouts.ranks
         rollouts.prepare()
@@ -76,10 +76,8 @@ def train(
         if run.adapter not in done:
             start = run.warm_start if settings.warmup.steps else None
             policy = load_policy(settings, rollouts.train, ranks, start, to_train=True)
-            base = policy.base
-            log.info(
-                f"Training on {ranks.count} x {base.device.type} in {base.dtype}. {policy.network.description}"
-            )
+            split = ", with the model split over them" if is_sharded(policy.model) else ""
+            log.info(f"Training on {ranks.count} x {ranks.device.type}{split}. {policy.network.description}")
             if settings.test.before and run.before not in done:
                 _test(rollouts, policy, run.before, "test before")
             iterations = _reinforce(Trainer(rollouts, policy), run)
@@ -138,8 +136,8 @@ def check_settings(settings: Settings, processes: int) -> None:
         "sampling.temperature is 0, so a task's attempts would be the same. Raise it to train.": (
             settings.sampling.temperature == 0 and train.iterations and settings.trains_policy
         ),
-        f"warmup.episodes is {warmup.episodes}. Make it a multiple of the {processes} processes.": (
-            warmup.steps and warmup.episodes % processes
+        "model.quantize keeps the base model frozen, so it can't go with model.tuning=full. Use lora.": (
+            settings.model.quantize and settings.model.tuning == "full"
         ),
         "Offline there is no oracle. Set warmup.steps=0, and name a warm start as model.adapter.": (
             warmup.steps and offline
@@ -171,8 +169,6 @@ def save(rollouts: OnlineSource, policy: Policy, folder: Path) -> None:
 
 
 def _warm_start(rollouts: OnlineSource, folder: Path) -> None:
-    from .sft import demonstrations, warm_start  # TRL takes seconds to import.
-
     settings, ranks = rollouts.settings, rollouts.ranks
     policy = load_policy(
         load_settings(settings, {"model.tuning": "lora"}), rollouts.train, ranks, to_train=True

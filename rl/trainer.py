@@ -18,7 +18,7 @@ from .confidence import Batch, ConfidenceLearner
 from .learner import Learner
 from .metrics import Metrics, describe
 from .online import OnlineSource
-from .optimizer import ShardedAdam
+from .optimizer import AdamWWithEMA
 from .overlap import OverlappedRollouts, StaleLearner
 
 
@@ -86,7 +86,7 @@ class Trainer:
         return metrics
 
     @property
-    def optimizers(self) -> dict[str, ShardedAdam]:
+    def optimizers(self) -> dict[str, AdamWWithEMA]:
         """By the name of their files in a checkpoint."""
         learners = {"optimizer": self.learner, "confidence-optimizer": self.confidence}
         return {name: learner.optimizer for name, learner in learners.items() if learner}

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
+from ..common.ranks import Ranks
 from ..config.agent_config import AGENT_CONFIG, CONFIDENCE, policy_folder, read_agent_config
 from ..config.settings import Settings
 from ..policy.confidence.adapter import ConfidenceAdapter
 from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.decoding.prompt import Prompt
-from ..policy.loading import load_model, load_tokenizer
+from ..policy.loading import is_whole, load_model, load_tokenizer
 from ..policy.policy import Policy
 from ..policy.settings import ModelSettings
+from ..policy.sharding import load_sharded
 
 
 def load_agent(folder: Path, device: str | None = None, model: str | None = None) -> Policy:
@@ -35,7 +37,12 @@ def load_agent(folder: Path, device: str | None = None, model: str | None = None
 def policy_weights(model: ModelSettings) -> ModelSettings:
     """The settings that load the policy's own weights, where `adapter` may name a whole agent's folder."""
     if model.adapter:
-        model = model.model_copy(update={"adapter": str(policy_folder(Path(model.adapter)))})
+        folder, quantize = Path(model.adapter), model.quantize
+        if (folder / AGENT_CONFIG).is_file():  # An adapter fits the weights that it was trained on.
+            quantize = read_agent_config(folder).quantize or quantize
+        if is_whole(str(policy_folder(folder))):
+            quantize = None
+        model = model.model_copy(update={"adapter": str(policy_folder(folder)), "quantize": quantize})
     if model.tuning == "frozen":
         # If none is named, the smallest adapter that changes nothing lets it be saved as any other policy is.
         model = model.model_copy(update={"tuning": "lora", "lora_layers": 1, "lora_rank": 1})
@@ -43,7 +50,12 @@ def policy_weights(model: ModelSettings) -> ModelSettings:
 
 
 def build_policy(
-    settings: Settings, tokenizer: Any, prompt: Prompt, device: torch.device, to_train: bool = False
+    settings: Settings,
+    tokenizer: Any,
+    prompt: Prompt,
+    device: torch.device,
+    to_train: bool = False,
+    sharded_over: Ranks | None = None,
 ) -> Policy:
     """To play, a saved agent states its number as it did when saved. With `to_train`, the settings decide how."""
     folder = Path(settings.model.adapter) if settings.model.adapter else None
@@ -52,13 +64,17 @@ def build_policy(
     )
     saved = folder / CONFIDENCE if folder and policy_folder(folder) != folder else None
     has_adapter = settings.uses_confidence_adapter if to_train else bool(saved) or not writes_number
-    if (
-        to_train and settings.model.tuning != "frozen"
-    ):  # A frozen agent has to go on as it is, to act as it did.
+    # A frozen agent has to go on as it is, to act as it did.
+    if to_train and settings.model.tuning != "frozen":
         writes_number = not has_adapter
 
-    model, compute = load_model(policy_weights(settings.model), device, settings.seed), settings.compute
-    parts = model, tokenizer, prompt, settings.sampling, compute.batch_tokens, compute.cuda_graphs
+    weights, compute = policy_weights(settings.model), settings.compute
+    if sharded_over:
+        model = load_sharded(weights, sharded_over, settings.seed)
+    else:
+        model = load_model(weights, device, settings.seed)
+    cuda_graphs = compute.cuda_graphs and not sharded_over  # A gathered layer has a new address each time.
+    parts = model, tokenizer, prompt, settings.sampling, compute.batch_tokens, cuda_graphs
     if not has_adapter:
         return Policy(*parts)
     policy = ConfidencePolicy(*parts, writes_number=writes_number)

@@ -26,13 +26,24 @@ def load_policy(
     prompt: Prompt | None = None,
     to_train: bool = False,
 ) -> Policy:
+    """The policy that the settings describe, ready for this split. Every rank has to call it.
+
+    Args:
+        settings: Which model, and how it samples.
+        split: Gives the prompt its instructions.
+        ranks: Gives the device. With `compute.shard`, the model is split over them.
+        adapter: An agent's folder, to take the place of `model.adapter`.
+        prompt: To take the place of the split's own.
+        to_train: Whether the settings decide how the number is stated. Otherwise a saved agent does.
+    """
     if adapter:
         model = settings.model.model_copy(update={"adapter": str(adapter)})
         settings = settings.model_copy(update={"model": model})
     tokenizer = load_tokenizer(policy_weights(settings.model))
     frame = native_frame(tokenizer) if split.offers_tools else TAGS
     prompt = prompt or _prompt_for(split, settings.sampling, frame)
-    return build_policy(settings, tokenizer, prompt, ranks.device, to_train)
+    sharded_over = ranks if settings.compute.shard and ranks.count > 1 else None
+    return build_policy(settings, tokenizer, prompt, ranks.device, to_train, sharded_over)
 
 
 def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | None = None) -> Answerer:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,11 +19,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import foresay
 from foresay.common.errors import InputError
-from foresay.common.ranks import Ranks, _runs_on_cpu, partition, plan_moves
+from foresay.common.ranks import Ranks, _runs_on_cpu, plan_moves
 from foresay.episodes.jsonl import read_episodes
 from foresay.policy.engine.packed import PackedNetwork
 from foresay.rl import sft as warm_start
-from foresay.rl.optimizer import ShardedAdam
+from foresay.rl.optimizer import AdamWWithEMA
 from foresay.rollouts.loading import load_agent
 from tests import tiny
 from tests.conftest import WARM
@@ -146,7 +147,7 @@ def test_two_machines_take_up_a_run_of_one_and_end_with_an_error_when_a_rank_die
 
 
 @pytest.mark.parametrize(
-    "name, value", [("USE_FSDP", "true"), ("MIXED_PRECISION", "fp16"), ("DYNAMO_BACKEND", "INDUCTOR")]
+    "name, value", [("USE_DEEPSPEED", "true"), ("MIXED_PRECISION", "fp16"), ("DYNAMO_BACKEND", "INDUCTOR")]
 )
 def test_a_launch_that_cannot_be_served_is_refused_before_anything_is_written(
     tiny_preset, tmp_path, monkeypatch, name, value
@@ -205,13 +206,37 @@ def test_moving_work_leaves_no_process_more_than_one_piece_ahead(costs):
     assert max(loads) - min(loads) <= max(max(own, default=0) for own in costs)
 
 
-def test_the_largest_weights_are_dealt_first():
-    assert partition([1, 1, 4, 2], 2) == [1, 1, 0, 1]
+def test_a_checkpoint_of_two_ranks_that_each_owned_whole_weights_is_taken_up_whole(tiny_model, tmp_path):
+    """Runs of format 2 saved their optimiser so."""
+    run = shutil.copytree(ROOT / "tests" / "samples" / "run-v2", tmp_path / "run")
+    for file in run.rglob("*.json"):
+        file.write_text(file.read_text().replace('"tiny-model"', f'"{tiny_model}"'))
+    foresay.train(run / "settings.json", run, resume=True)
+    assert_one_step_apart(*sorted((run / "checkpoints").iterdir()))
+
+
+def assert_one_step_apart(*checkpoints):
+    """The second one's AdamW moments and EMA follow from the first one's, by the third step's gradient."""
+    old, new = (
+        {k: v for f in each.glob("optimizer*") for k, v in load_file(f).items()} for each in checkpoints
+    )
+    assert old.keys() == new.keys() and old
+    for name in {key.partition("/")[0] for key in old}:
+        was, now = (
+            {key.partition("/")[2]: v for key, v in s.items() if key.startswith(f"{name}/")}
+            for s in (old, new)
+        )
+        assert (was["step"], now["step"]) == (2, 3)
+        gradient = (now["exp_avg"] - 0.9 * was["exp_avg"]) / 0.1
+        squares = 0.999 * was["exp_avg_sq"] + 0.001 * gradient**2
+        torch.testing.assert_close(now["exp_avg_sq"], squares, rtol=1e-3, atol=1e-16)
+        torch.testing.assert_close(now["mean"], was["mean"].lerp(now["weight"], 4 / 6))
+        assert (now["weight"] - was["weight"]).abs().max() < 2e-3
 
 
 def test_updates_too_small_for_bfloat16_add_up():
     weight = torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
-    optimizer = ShardedAdam({"w": weight}, Ranks())
+    optimizer = AdamWWithEMA({"w": weight}, Ranks())
     for _ in range(250):
         optimizer.zero_gradients()
         weight.sum().backward()
@@ -241,18 +266,18 @@ def test_a_full_fine_tune_moves_every_weight_and_loads_anywhere(tiny_preset, tmp
 def test_a_warm_start_trains_on_every_sequence_of_episodes_whose_context_overflows(
     tiny_preset, tmp_path, monkeypatch
 ):
-    made, seen, to_examples, summed_loss = [], set(), warm_start.to_examples, warm_start._summed_loss
+    made, seen, to_examples, score = [], set(), warm_start.to_examples, warm_start.score
 
     def making(*arguments):
         made.append(to_examples(*arguments))
         return made[-1]
 
-    def seeing(model, inputs):
-        seen.update(tuple(labels[labels >= 0].tolist()) for labels in inputs["labels"])
-        return summed_loss(model, inputs)
+    def seeing(network, turns, temperature):
+        seen.update(tuple(map(turn.token_of, turn.choices)) for turn in turns)
+        return score(network, turns, temperature)
 
     monkeypatch.setattr(warm_start, "to_examples", making)
-    monkeypatch.setattr(warm_start, "_summed_loss", seeing)
+    monkeypatch.setattr(warm_start, "score", seeing)
     long = {"env.name": "tests.toy:Treadmill", "sampling.context_tokens": 256, "confidence.adapter": False}
     foresay.train(tiny_preset, tmp_path, WARM | long | {"train.iterations": 0, "test.before": False})
     targets = {tuple(label for label in each["labels"] if label >= 0) for episode in made for each in episode}
@@ -270,7 +295,12 @@ def gpu_that_holds(monkeypatch, episodes, tokens):
         return states
 
     def limited_forward_cached(self, sequences, handles):
-        if len(sequences) > episodes:
+        # The confidence adapter reads all of an episode's steps at once, and they share their tokens.
+        texts = [sequence.tobytes() for sequence in sequences]
+        if (
+            sum(not any(other != text and other.startswith(text) for other in texts) for text in texts)
+            > episodes
+        ):
             raise torch.OutOfMemoryError
         return forward_cached(self, sequences, handles)
 
@@ -293,9 +323,9 @@ def test_a_small_gpu_gives_the_same_run_and_checkpoints_only_if_it_must(
 def test_the_warm_start_fits_a_small_gpu_by_checkpointing_and_learns_the_same(
     tiny_preset, tiny_run, tmp_path, monkeypatch, caplog, asked
 ):
-    summed_loss, room, kept = warm_start._summed_loss, [inf], []
+    score, room, kept = warm_start.score, [inf], []
 
-    def on_the_gpu(model, inputs):
+    def on_the_gpu(*arguments, **options):
         def keep(tensor):
             kept[-1] += tensor.numel()
             if kept[-1] > room[0]:
@@ -304,9 +334,9 @@ def test_the_warm_start_fits_a_small_gpu_by_checkpointing_and_learns_the_same(
 
         kept.append(0)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            return summed_loss(model, inputs)
+            return score(*arguments, **options)
 
-    monkeypatch.setattr(warm_start, "_summed_loss", on_the_gpu)
+    monkeypatch.setattr(warm_start, "score", on_the_gpu)
     alone = WARM | {"train.iterations": 0, "compute.batch_tokens": 1}
     foresay.train(tiny_preset, tmp_path / "roomy", alone)
     room[0] = max(kept) / 2  # of what one episode keeps for its backward pass
