@@ -1,4 +1,4 @@
-"""How long processes wait for each other on uneven episodes, and what more of them would give.
+"""How long ranks wait for each other on uneven episodes, and what more of them would give.
 
 torchrun --nproc-per-node 2 -m benchmarks.ranks
 """
@@ -11,17 +11,17 @@ import typer
 
 from foresay.common.ranks import Ranks, plan_moves
 from foresay.rl.online import OnlineSource
-from foresay.rl.train import iterate
+from foresay.rl.trainer import Trainer
 from foresay.rollouts.env_pool import EnvPool
 from foresay.scripts.options import quieten_libraries
 
-from .iteration import Words, Work, make_learner
+from .iteration import Words, Work, make_policy
 
 
-def lengths(luck: np.random.Generator, turns: int, shape: tuple[int, ...]) -> np.ndarray:
+def lengths(rng: np.random.Generator, turns: int, shape: tuple[int, ...]) -> np.ndarray:
     """Turns in each episode: a task's attempts, along the last axis, last from half of its own length to all."""
-    of_task = luck.uniform(0.1, 1, (*shape[:-1], 1))
-    return np.ceil(turns * of_task * luck.uniform(0.5, 1, shape)).astype(int)
+    of_task = rng.uniform(0.1, 1, (*shape[:-1], 1))
+    return np.ceil(turns * of_task * rng.uniform(0.5, 1, shape)).astype(int)
 
 
 class Tasks(Words):
@@ -34,12 +34,11 @@ class Tasks(Words):
 def measure(work: Work, ranks: Ranks, even_out: bool) -> str:
     settings, Words.begun = work.settings, 0
     settings = settings.model_copy(update={"env": settings.env.model_copy(update={"name": "__main__:Tasks"})})
-    learner = make_learner(work, settings, ranks)
-    if not even_out:
-        learner._evened_out = list
     with EnvPool(settings.env, settings.compute) as envs:
-        source = OnlineSource(settings, ranks, envs)
-        _warming_up, *rows = [iterate(source, learner, number)[1] for number in range(1 + work.iterations)]
+        trainer = Trainer(OnlineSource(settings, ranks, envs), make_policy(work, settings, ranks))
+        if not even_out:
+            trainer.learner._evened_out = list  # type: ignore
+        _warming_up, *rows = [trainer.iterate(number)[1] for number in range(1 + work.iterations)]
     seconds, waiting = (fmean(row[key] for row in rows) for key in ("seconds", "waiting_seconds"))
     return f"{seconds:.2f} s an iteration, {waiting / seconds:.0%} of it waiting"
 

@@ -12,7 +12,7 @@ from foresay.rollouts.seeds import shuffled_tasks, warmup_tasks
 def test_every_preset_loads_and_names_only_options_that_its_environment_has(name):
     settings = load_settings(name)
     settings.env.recipe().arguments("train")
-    assert settings.model.name.endswith("Instruct")
+    assert "Instruct" in settings.model.name or settings.model.name == "Qwen/Qwen3-8B"  # A chat model too.
 
 
 @pytest.mark.parametrize(
