@@ -103,7 +103,7 @@ def pass_peak(settings: ModelSettings, tokens: int) -> float:
         network = PlainNetwork(model, tokens)
         network.enable_checkpointing()
         with PeakMemory() as peak:
-            logits = network.states([np.arange(tokens)], [np.arange(_LOGIT_ROWS)])
+            logits = network.forward_train([np.arange(tokens)], [np.arange(_LOGIT_ROWS)])
             logits.float().log_softmax(-1)[:, 0].sum().backward()
     hidden, _, layers, *_ = MODELS[settings.name][1]
     return peak.bytes + (layers - 2) * tokens * hidden * 2

@@ -1,19 +1,19 @@
 """A run's settings, with each one's meaning beside its default."""
 
+from math import ceil
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from ..common.imports import name_of
 from ..policy.settings import ModelSettings, SamplingSettings, SettingsSection
-from ..rewards.designs import Design, find_design
+from ..rewards.designs import Design, design_name, find_design
 from .compute import ComputeSettings
 from .env import EnvSettings
 
 
 class WarmupSettings(SettingsSection):
     steps: int = Field(default=0, ge=0)
-    """Supervised updates on the oracle's episodes, before reinforcement learning."""
+    """Supervised updates on the oracle's episodes, before reinforcement learning. A frozen agent gets none."""
     episodes: int = Field(default=8, ge=1)
     """Episodes in each of those updates, summed over all processes."""
     learning_rate: float = Field(default=2e-4, gt=0)
@@ -62,7 +62,7 @@ class RewardSettings(SettingsSection):
     @field_validator("design", mode="before")
     @classmethod
     def _by_name(cls, design: Any) -> Any:
-        return name_of(design) if callable(design) or isinstance(design, Design) else design
+        return design_name(design)
 
 
 class ConfidenceSettings(SettingsSection):
@@ -181,6 +181,13 @@ class Settings(SettingsSection):
             return given | {"sampling": {"reply_tokens": 256} | sampling}
         return given
 
+    @field_validator("warmup")
+    @classmethod
+    def _none_if_frozen(cls, warmup: WarmupSettings, earlier: ValidationInfo) -> WarmupSettings:
+        """A preset's warm start would change the actions of an agent that is meant to stay as it is."""
+        model = earlier.data.get("model")
+        return warmup.model_copy(update={"steps": 0}) if model and model.tuning == "frozen" else warmup
+
     @property
     def design(self) -> Design:
         return find_design(self.reward.design)
@@ -199,6 +206,14 @@ class Settings(SettingsSection):
     def trains_policy(self) -> bool:
         """Whether RL changes the policy's weights. Offline, only a number that they write can."""
         return self.model.tuning != "frozen" and not (self.offline.data and self.uses_confidence_adapter)
+
+    @property
+    def validation_interval(self) -> int:
+        """Iterations between validations, or 0 for none."""
+        if self.validation.every is not None:
+            return self.validation.every
+        # Sixteen training episodes for each validation episode keep validation under a tenth of the time.
+        return ceil(16 * self.validation.tasks / (self.train.tasks * self.train.attempts))
 
     def flat(self) -> dict[str, Any]:
         """Every value, by its dotted name."""

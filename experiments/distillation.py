@@ -33,7 +33,7 @@ from ..policy.policy import Policy
 from ..policy.scoring import read_tokens, score
 from ..rl.losses import kl_loss
 from ..rollouts.loading import policy_weights
-from ..rollouts.seeds import Purpose, judged_tasks
+from ..rollouts.seeds import Purpose, evaluation_tasks, shuffled_tasks
 from ..rollouts.session import Session, open_session
 
 _BATCH = 8  # Episodes in an update.
@@ -93,9 +93,9 @@ def _student(session: Session, count: int) -> Policy:
 
 
 def _play(session: Session, teacher: Policy, count: int) -> list[Attempt]:
-    task_ids = session.split.task_ids
+    task_ids = shuffled_tasks(session.split.task_ids, session.settings.seed, 0, len(session.split.task_ids))
     attempts = max(2, -(-count // len(task_ids)))
-    tasks = judged_tasks(task_ids, session.settings.seed, -(-count // attempts), Purpose.REPLAY)
+    tasks = evaluation_tasks(task_ids, session.settings.seed, -(-count // attempts), Purpose.REPLAY)
     return [
         replace(result, turns=tuple(replace(turn, kv=None) for turn in result.turns))
         for result in session.play(teacher, tasks, attempts, "teacher")

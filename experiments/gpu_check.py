@@ -67,7 +67,7 @@ def check_exactness(device: torch.device, family: str, dtype: torch.dtype) -> st
     own = _plain_pass(model, tokens)
     network = PackedNetwork(model, batch_tokens=4096, cuda_graphs=True)
     ends = np.array(_PASS_ENDS)
-    trained = network.states(list(tokens), [ends - 1] * len(tokens))
+    trained = network.forward_train(list(tokens), [ends - 1] * len(tokens))
     found = {
         "rollout": _roll_out(network, tokens),
         "side branch": _side_states(network, tokens),
@@ -190,7 +190,8 @@ def _no_adapter(_: Tensor | None) -> torch.no_grad:
 def _update(network: PackedNetwork, model: Any, tokens: np.ndarray) -> Tensor:
     last = np.array([tokens.shape[1] - 1])
     passes = (
-        network.states(list(tokens[rows]), [last] * len(rows)) for rows in network.batches(list(tokens))
+        network.forward_train(list(tokens[rows]), [last] * len(rows))
+        for rows in network.batches(list(tokens))
     )
     return torch.stack([_gradient(model, states) for states in passes]).sum(0)
 

@@ -43,7 +43,7 @@ _HASHED_WHOLE = 2**28  # Bytes. Of larger weights, only samples are hashed.
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # For each tensor.
 _LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, KeyError, TypeError, SafetensorError)
 # Routers of experts may return more than a tensor, and Mamba reads `dt_proj`'s weight without calling it.
-_NOT_ADAPTED = frozenset({"router", "gate", "dt_proj"})
+NOT_ADAPTED = frozenset({"router", "gate", "dt_proj"})
 _PRESET_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Qwen/Qwen2.5-1.5B-Instruct",
@@ -272,7 +272,7 @@ def _lora_config(base: PreTrainedModel, settings: ModelSettings) -> LoraConfig:
     linear = {
         name: isinstance(module, Conv1D)
         for name, module in layers.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and name.rpartition(".")[2] not in _NOT_ADAPTED
+        if isinstance(module, torch.nn.Linear | Conv1D) and name.rpartition(".")[2] not in NOT_ADAPTED
     }
     top = "|".join(map(str, range(len(layers))[-(settings.lora_layers or 0) :]))
     kinds = "|".join(sorted({re.escape(name.partition(".")[2]) for name in linear}))

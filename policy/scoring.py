@@ -36,7 +36,9 @@ def read_tokens(turn: Turn) -> np.ndarray:
 def score(network: Network, turns: Sequence[Turn], temperature: float) -> Scores:
     """The logprobs of the turns' choices, from one pass. Numbers are scored at temperature 1."""
     positions = [np.array([len(turn.prompt) + choice.index - 1 for choice in turn.choices]) for turn in turns]
-    states = network.states([read_tokens(turn) for turn in turns], positions, [turn.kv for turn in turns])
+    states = network.forward_train(
+        [read_tokens(turn) for turn in turns], positions, [turn.kv for turn in turns]
+    )
     chosen = [(choice, turn.token_of(choice)) for turn in turns for choice in turn.choices]
     requests = [SampleRequest(c.options, 1.0 if c.role == "number" else temperature) for c, _ in chosen]
     columns = torch.tensor(

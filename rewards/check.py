@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .designs import DESIGNS, Design, Peers, find_design
+from .designs import DESIGNS, Design, Peers, design_name, find_design
+from .scoring import Rule
 
 _PERCENTS = [percent / 100 for percent in range(101)]
 _SHOWN = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -19,13 +20,13 @@ class DesignCheck:
     gain_from_failing: float  # The most that failing on purpose adds to what the actions earn.
 
 
-def check_design(name: str) -> DesignCheck:
-    """Find the confidence that a design pays best at each true chance, and whether failing on purpose pays.
+def check_design(name: str | Rule | Design) -> DesignCheck:
+    """Work out whether a design pays for honest numbers, and whether failing on purpose can pay.
 
     Args:
-        name: One of our designs, or your own as `module:name`.
+        name: One of our designs, `module:name`, a function of confidence and success, or a `Design`.
     """
-    design = find_design(name)
+    design = find_design(design_name(name))
     best = [{chance: _best_report(design, chance, peers) for chance in _PERCENTS} for peers in _PEERS]
     return DesignCheck(
         exact=design.exact,

@@ -11,8 +11,8 @@ from math import exp
 from typing import Any
 
 from ..common.errors import InputError, did_you_mean
-from ..common.imports import import_object
-from .scoring import RULES, brier, log, spherical
+from ..common.imports import import_object, name_of
+from .scoring import RULES, Rule, brier, log, spherical
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,11 @@ DESIGNS: dict[str, Design] = {
     "rlcr-third": Design(lambda c, y, _: -((c - y) ** 2) / 3),
     "margin": Design(lambda c, y, _: _margin(c, y)),
 }
+
+
+def design_name(design: str | Rule | Design) -> str:
+    """The name under which settings hold a design, which may have been given as a Python object."""
+    return name_of(design) if callable(design) or isinstance(design, Design) else design
 
 
 def find_design(name: str) -> Design:

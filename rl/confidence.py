@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import isfinite
 
 import numpy as np
 import torch
@@ -71,30 +72,44 @@ class ConfidenceLearner:
         Set `keep` if the batch will come again. Its keys and values are then cached, if there is room.
         """
         work = partial(self._accumulate, batch, keep)
-        economise = partial(economise_update, self.policy.network)
-        mine = self._ranks.run_then_sync(partial(within_memory, work, economise))
+        mine = self._ranks.run_then_sync(partial(within_memory, work, self._economise))
         loss, count = np.sum(self._ranks.all_gather(mine), axis=0).tolist()
         torch._foreach_div_([weight.grad for weight in self._weights], count)  # type: ignore
         return loss / count
 
     def step(self, number: int) -> None:
         """Apply that gradient and update the EMA. `number` counts the optimiser's steps, from 0."""
-        self.optimizer.step(self._settings.confidence.learning_rate, max_norm=1.0)
+        if not isfinite(self.optimizer.step(self._settings.confidence.learning_rate, max_norm=1.0)):
+            raise FloatingPointError(
+                "The confidence adapter's gradient is not finite, so it was not applied and the checkpoints are "
+                "sound. Check that reward.design gives finite scores, or lower confidence.learning_rate."
+            )
         self.optimizer.update_ema(number, _EMA_STEPS)
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Every rank's steps: their logits under the averaged weights, and their outcomes."""
-        mine = []
+
+        def read() -> list[tuple[Tensor, Tensor]]:
+            return [
+                (logits[:, 0].cpu(), steps.successes[rows].cpu())
+                for steps in self._read(batch, keep=True)
+                for rows, logits in self._forward(steps)
+            ]
+
         with self.optimizer.ema_loaded():
-            for steps in self._read(batch, keep=True):
-                mine += [
-                    (logits[:, 0].cpu(), steps.successes[rows].cpu()) for rows, logits in self._forward(steps)
-                ]
+            mine = self._ranks.run_then_sync(partial(within_memory, read, self._economise))
         logits, successes = zip(
             *(pair for part in self._ranks.all_gather(mine) for pair in part), strict=True
         )
         return torch.cat(logits), torch.cat(successes)
+
+    def _economise(self) -> str | None:
+        """When the GPU is full, the cached batches go first."""
+        if not self._kept:
+            return economise_update(self.policy.network)
+        self._kept, self._free_bytes = {}, 0
+        return "compute.replay_memory_gb=0"
 
     def _accumulate(self, batch: Batch, keep: bool) -> tuple[float, int]:
         """Run the backward passes, and return this rank's summed loss and its count of steps."""

@@ -71,7 +71,7 @@ def fit_confidence(rollouts: OnlineSource, policy: ConfidencePolicy, run: RunFol
         mine = set(ranks.shard(list(dict.fromkeys(episode.task_id for episode in episodes))))
         return Batch(partial(_read_again, policy, [e for e in episodes if e.task_id in mine]), weights, age)
 
-    latest = ceil(settings.confidence.episodes / (settings.train.tasks * settings.train.attempts))
+    latest = ceil(rollouts.episodes_to_fit / (settings.train.tasks * settings.train.attempts))
     played = {
         n: _episodes(run.training_episodes(n)) for n in range(max(iterations - latest, 0) + 1, iterations + 1)
     }

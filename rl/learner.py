@@ -98,7 +98,7 @@ class Learner:
 
     def _blank_pass(self) -> None:
         """The passes of one micro-batch, on two tokens, with a gradient of zero."""
-        run = partial(self.network.states, [np.array([1, 1])], [np.array([1])])
+        run = partial(self.network.forward_train, [np.array([1, 1])], [np.array([1])])
         if self.settings.train.kl:
             with self._as_reference():
                 run()

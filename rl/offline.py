@@ -1,5 +1,6 @@
 """Training on recorded episodes, with no environment. The labels are the recording policy's outcomes."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ from ..rollouts.replay import ReplayRunner
 from ..rollouts.seeds import Purpose, Seed, shuffled_tasks
 from .advantages import AdvantageEstimator, Sample, centred, make_sample, step_reward
 from .online import OnlineSource, Tasks
+
+log = logging.getLogger(__name__)
 
 _TAGS = re.compile(r"<conf(?:idence)?>[^<]*(?:</conf(?:idence)?>)?|</?(?:think|action)>", re.IGNORECASE)
 _ACTION_MATCH_REWARD = 0.5  # For writing the recorded action, as in arXiv:2610.18614.
@@ -59,12 +62,19 @@ class OfflineSource(OnlineSource):
         self._path = Path(settings.offline.data or "")
         self._outcomes = Path(settings.offline.outcomes) if settings.offline.outcomes else None
         self._by_task: dict[str, list[Episode]] = defaultdict(list)
-        for episode in read_whole_episodes(
-            self._path, columns=settings.offline.columns, outcomes=self._outcomes
-        ):
+        recorded = read_whole_episodes(self._path, columns=settings.offline.columns, outcomes=self._outcomes)
+        unknown = 0
+        for episode in recorded:
             if isinstance(episode, Episode) and episode.steps and not episode.withheld:
                 task_id = episode.task_id or f"episode-{episode.attempt}"
                 self._by_task[task_id].append(replace(episode, task_id=task_id))
+            else:
+                unknown += 1
+        if unknown:
+            log.warning(
+                f"{self._path}: {unknown:,} episodes were lost or withheld, and are not trained on. If they "
+                "failed more often than the rest, give the true rate of success as offline.base_rate."
+            )
         longest = max(
             (len(each.steps) for episodes in self._by_task.values() for each in episodes), default=0
         )
@@ -81,6 +91,8 @@ class OfflineSource(OnlineSource):
 
     def split(self, name: str) -> Split:
         task_ids = sorted(task_id for task_id in self._by_task if split_of(task_id) == name)
+        if name != "train":  # Only the first few are played, and ids often sort by category.
+            task_ids.sort(key=short_digest)
         if not task_ids:
             raise InputError(
                 f"{self._path}: none of its {len(self._by_task)} tasks with a known outcome is in the {name} "
@@ -124,6 +136,11 @@ class OfflineSource(OnlineSource):
         if held_out:
             return self._weights(fmean(episode.success for episode in held_out))
         return self._weights(0.5 if self.settings.offline.balance else self._rate)
+
+    @property
+    def episodes_to_fit(self) -> int:
+        """At most one epoch, or a pass would repeat recordings, and overfit before it was first checked."""
+        return min(super().episodes_to_fit, len(self._training))
 
     def play_tasks(self, policy: Policy, split: Split, tasks: Tasks, attempts: int) -> Iterator[Group]:
         """Every recorded episode of each task, however many `attempts` are asked for."""

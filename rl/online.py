@@ -27,8 +27,8 @@ from ..rollouts.play import play_groups
 from ..rollouts.seeds import (
     Purpose,
     Seed,
+    evaluation_tasks,
     hold_out,
-    judged_tasks,
     shuffled_tasks,
     training_tasks,
     warmup_tasks,
@@ -96,13 +96,18 @@ class OnlineSource:
         """The weights of a failure and of a success: in training batches, or among these held-out episodes."""
         return 1.0, 1.0
 
+    @property
+    def episodes_to_fit(self) -> int:
+        """How many of the latest training episodes the number's final fit reads."""
+        return self.settings.confidence.episodes
+
     def held_out(self) -> tuple[Tasks, int]:
         """The held-out tasks that the final policy plays, and how often: a quarter as many episodes as trained it."""
         settings, train = self.settings, self.settings.train
         if not (settings.uses_confidence_adapter and train.iterations and self._held_out):
             return [], 0
         episodes = max(train.iterations * train.tasks * train.attempts // 4, _FEWEST_HELD_OUT)
-        tasks = judged_tasks(self._held_out, settings.seed, episodes, Purpose.HELD_OUT)
+        tasks = evaluation_tasks(self._held_out, settings.seed, episodes, Purpose.HELD_OUT)
         return tasks, min(ceil(episodes / len(tasks)), train.attempts)
 
     def evaluate(

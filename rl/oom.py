@@ -67,6 +67,7 @@ def economise_rollout(network: Network, envs: EnvPool) -> str | None:
     for env in envs.runners:
         env.close()  # Some are in the middle of a step.
     network.cache.shrink()
+    network.cache.stays_for_updates = False  # Finished episodes then let go of their part of it.
     had_graphs = _release_graphs(network)
     if len(envs.runners) == 1:
         return _without_graphs(network) if had_graphs else None

@@ -23,8 +23,10 @@ class AdamWWithEMA:
     its own rows of each matrix, those of the embeddings and the head included.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], ranks: Ranks, paces: Mapping[str, float] = {}) -> None:
-        """`paces` multiplies the learning rate of the weights that it names."""
+    def __init__(
+        self, weights: Mapping[str, Tensor], ranks: Ranks, lr_scales: Mapping[str, float] = {}
+    ) -> None:
+        """`lr_scales` multiplies the learning rate of the weights that it names."""
         self._weights, self._ranks = weights, ranks
         self._whole = {name: weight for name, weight in weights.items() if not isinstance(weight, DTensor)}
         self.is_sharded = len(self._whole) < len(weights)
@@ -34,7 +36,7 @@ class AdamWWithEMA:
         # A float32 weight is its own master.
         self._masters = {name: self._own_part(name, weight).float() for name, weight in weights.items()}
         self._emas = {name: master.clone() for name, master in self._masters.items()}
-        runs = groupby(self._masters.items(), key=lambda item: paces.get(item[0], 1.0))
+        runs = groupby(self._masters.items(), key=lambda item: lr_scales.get(item[0], 1.0))
         groups = [{"params": [master for _, master in run], "pace": pace} for pace, run in runs]
         self._adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
         for weight in self._whole.values():

@@ -138,7 +138,7 @@ class OverlappedRollouts:
                 contexts = [policy.branch_context(turns[row][depth]) for row in rows]
                 earlier = [turns[row][depth - 1].kv if depth else None for row in rows]
                 for row, percent, kv in zip(rows, *policy.state_numbers(contexts, earlier), strict=True):
-                    steps[row][depth] = policy._stating(steps[row][depth], percent)
+                    steps[row][depth] = policy.with_number(steps[row][depth], percent)
                     turns[row][depth] = replace(turns[row][depth], kv=kv)
         stated = (
             replace(attempt, episode=replace(attempt.episode, steps=tuple(its_steps)), turns=tuple(its_turns))

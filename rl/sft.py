@@ -52,11 +52,11 @@ def to_examples(
     """One sequence for the episode, and a further one wherever the context stops extending the last."""
     examples: list[Example] = []
     context = Context()
-    for index, (scene, action) in enumerate(moves):
-        asked = policy.ask(context, scene.text, scene.admissible, policy.prompt.max_steps - index)
+    for index, (result, action) in enumerate(moves):
+        asked = policy.ask(context, result.text, result.admissible, policy.prompt.max_steps - index)
         if not examples or asked.tokens[: len(context.tokens)] != context.tokens:
             examples.append({"input_ids": [], "labels": []})
-        reasoning, reply = policy.grammar.script(action, scene.admissible)
+        reasoning, reply = policy.grammar.script(action, result.admissible)
         if isinstance(policy, ConfidencePolicy) and not policy.writes_number:
             reply = (*policy.as_history(reply), *policy.chat.ending)
         else:  # A random number teaches the format alone.

@@ -17,7 +17,7 @@ from ..common.errors import InputError
 from ..common.progress import progress
 from ..common.ranks import Ranks, launch_overrides
 from ..common.stopping import Stopped
-from ..config.agent_config import save_agent
+from ..config.agent_config import read_agent_config, save_agent
 from ..config.loading import Overrides, load_settings
 from ..config.run_folder import RunFolder
 from ..config.settings import Settings
@@ -26,8 +26,8 @@ from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.loading import is_sharded, is_whole, load_tokenizer, weights_digest
 from ..policy.policy import Policy
 from ..rollouts.env_pool import EnvPool
-from ..rollouts.loading import policy_weights
-from ..rollouts.seeds import judged_tasks
+from ..rollouts.loading import frozen_prompt, policy_weights, reset_confidence
+from ..rollouts.seeds import evaluation_tasks
 from ..rollouts.setup import load_policy
 from .checkpoints import restore_checkpoint, save_checkpoint
 from .final_fit import fit_confidence
@@ -75,19 +75,26 @@ def train(
             _warm_start(rollouts, run.warm_start)
         if run.adapter not in done:
             start = run.warm_start if settings.warmup.steps else None
-            policy = load_policy(settings, rollouts.train, ranks, start, to_train=True)
+            prompt = frozen_prompt(settings, rollouts.train.max_steps)
+            policy = load_policy(settings, rollouts.train, ranks, start, prompt, to_train=True)
             split = ", with the model split over them" if is_sharded(policy.model) else ""
             log.info(f"Training on {ranks.count} x {ranks.device.type}{split}. {policy.network.description}")
             if settings.test.before and run.before not in done:
                 _test(rollouts, policy, run.before, "test before")
+            if isinstance(policy, ConfidencePolicy) and settings.train.iterations:
+                reset_confidence(policy, settings)  # The run may have begun from an agent that has one.
             iterations = _reinforce(Trainer(rollouts, policy), run)
             if isinstance(policy, ConfidencePolicy) and iterations:
                 fit_confidence(rollouts, policy, run, iterations)
             save(rollouts, policy, run.adapter)
             _test(rollouts, policy, run.after, "test after")
         elif run.after not in done:
+            prompt = read_agent_config(run.adapter).prompt
             _test(
-                rollouts, load_policy(settings, rollouts.train, ranks, run.adapter), run.after, "test after"
+                rollouts,
+                load_policy(settings, rollouts.train, ranks, run.adapter, prompt),
+                run.after,
+                "test after",
             )
     return run
 
@@ -114,6 +121,7 @@ def open_training(settings: Settings, run: RunFolder, resume: bool) -> Iterator[
             if (name := getattr(model, key))
         }
         run.check(settings, resume, digests)
+        frozen_prompt(settings, rollouts.train.max_steps)
         ranks.barrier()
         if ranks.is_main:
             held.enter_context(run.claimed(settings, resume, rollouts.test.version, digests))
@@ -133,6 +141,9 @@ def check_settings(settings: Settings, processes: int) -> None:
     train, warmup, offline = settings.train, settings.warmup, settings.offline.data
     compared_offline = ("grpo", "rloo") if not settings.design.exact else ("grpo",)
     faults = {
+        "validation.patience is set, and this run never validates. Set validation.every within train.iterations.": (
+            settings.validation.patience and not 0 < settings.validation_interval <= train.iterations
+        ),
         "sampling.temperature is 0, so a task's attempts would be the same. Raise it to train.": (
             settings.sampling.temperature == 0 and train.iterations and settings.trains_policy
         ),
@@ -224,7 +235,7 @@ def _reinforce(trainer: Trainer, run: RunFolder) -> int:
 
 def _test(rollouts: OnlineSource, policy: Policy, path: Path, label: str) -> None:
     settings = rollouts.settings
-    tasks = judged_tasks(rollouts.test.task_ids, settings.seed, settings.test.tasks)
+    tasks = evaluation_tasks(rollouts.test.task_ids, settings.seed, settings.test.tasks)
     episodes = rollouts.evaluate(policy, rollouts.test, tasks, settings.test.attempts, label)
     if rollouts.ranks.is_main:
         write_episodes(path, episodes)

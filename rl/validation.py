@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from math import ceil
 
 from ..common.atomic import atomically
 from ..common.errors import InputError
@@ -13,16 +12,13 @@ from ..config.run_folder import RunFolder
 from ..episodes.jsonl import write_episodes
 from ..episodes.records import Episode, LostEpisode
 from ..evaluation.evaluate import evaluate
-from ..rollouts.seeds import Purpose, judged_tasks
+from ..rollouts.seeds import Purpose, evaluation_tasks
 from .checkpoints import discard
 from .metrics import Metrics
 from .trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-# By default, this many training episodes are played for each validation episode. A validation episode costs
-# about half as much again as a training one, since it shares no prompt with other attempts.
-_TRAINING_PER_VALIDATION = 16
 _TRANSCRIPTS = 3  # Successes that transcripts.txt shows, and as many failures.
 
 
@@ -30,10 +26,7 @@ class Validation:
     def __init__(self, trainer: Trainer, run: RunFolder) -> None:
         self._trainer, self._run = trainer, run
         settings, source = trainer.settings, trainer.source
-        wanted, episodes = settings.validation, settings.train.tasks * settings.train.attempts
-        self._every = (
-            ceil(_TRAINING_PER_VALIDATION * wanted.tasks / episodes) if wanted.every is None else wanted.every
-        )
+        wanted, self._every = settings.validation, settings.validation_interval
         self._best_by = wanted.best_by or ("success" if settings.trains_policy else "brier")
         if not 0 < self._every <= settings.train.iterations:
             return
@@ -53,7 +46,7 @@ class Validation:
     def run(self, iteration: int, earlier: Sequence[Metrics]) -> Metrics:
         """Play the averaged weights, and keep them if they are the best so far. Only the main rank gets figures."""
         trainer, settings, run = self._trainer, self._trainer.settings, self._run
-        tasks = judged_tasks(
+        tasks = evaluation_tasks(
             self._split.task_ids, settings.seed, settings.validation.tasks, Purpose.VALIDATION
         )
         # The iteration is done but not yet saved, so a stop has to wait.

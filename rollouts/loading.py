@@ -1,10 +1,12 @@
 """Loading a policy, with the confidence adapter if its number comes from one."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..common.errors import InputError
 from ..common.ranks import Ranks
 from ..config.agent_config import AGENT_CONFIG, CONFIDENCE, policy_folder, read_agent_config
 from ..config.settings import Settings
@@ -49,6 +51,24 @@ def policy_weights(model: ModelSettings) -> ModelSettings:
     return model
 
 
+def frozen_prompt(settings: Settings, max_steps: int) -> Prompt | None:
+    """The prompt of the saved agent that a frozen run begins from. Settings that would change its play are refused."""
+    folder = Path(settings.model.adapter or "")
+    if not (
+        settings.model.tuning == "frozen" and settings.model.adapter and (folder / AGENT_CONFIG).is_file()
+    ):
+        return None
+    agent, ours = read_agent_config(folder), settings.flat() | {"env.max_steps": max_steps}
+    its = {f"sampling.{name}": value for name, value in agent.sampling} | {
+        "env.max_steps": agent.prompt.max_steps
+    }
+    if differing := [f"{key}={json.dumps(value)}" for key, value in its.items() if ours[key] != value]:
+        raise InputError(
+            f"The frozen agent {folder} would act otherwise under these settings. Set {', '.join(differing)}."
+        )
+    return agent.prompt
+
+
 def build_policy(
     settings: Settings,
     tokenizer: Any,
@@ -64,8 +84,7 @@ def build_policy(
     )
     saved = folder / CONFIDENCE if folder and policy_folder(folder) != folder else None
     has_adapter = settings.uses_confidence_adapter if to_train else bool(saved) or not writes_number
-    # A frozen agent has to go on as it is, to act as it did.
-    if to_train and settings.model.tuning != "frozen":
+    if to_train and settings.trains_policy:  # A policy that stays as it is has to act as it did.
         writes_number = not has_adapter
 
     weights, compute = policy_weights(settings.model), settings.compute
@@ -78,7 +97,7 @@ def build_policy(
     if not has_adapter:
         return Policy(*parts)
     policy = ConfidencePolicy(*parts, writes_number=writes_number)
-    if saved and not to_train:
+    if saved:
         policy.confidence = ConfidenceAdapter.load(saved, policy.base, policy.number)
     else:
         reset_confidence(policy, settings)

@@ -54,7 +54,7 @@ def hold_out(task_ids: Sequence[str], most: int) -> tuple[Sequence[str], list[st
     return [task_ids[place] for place in sorted(order[count:])], [task_ids[place] for place in order[:count]]
 
 
-def judged_tasks(
+def evaluation_tasks(
     task_ids: Sequence[str], seed: int, count: int, purpose: Purpose = Purpose.TEST
 ) -> list[tuple[str, Seed]]:
     """The tasks to evaluate on: the first `count`, whatever the seed, so that runs compare task by task."""

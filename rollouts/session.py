@@ -15,7 +15,7 @@ from ..policy.policy import Policy
 from .env_pool import EnvPool, Split
 from .play import EpisodeRunner, Result, play
 from .replay import count_replayable, replay_file
-from .seeds import Seed, judged_tasks
+from .seeds import Seed, evaluation_tasks
 from .setup import load_policy, load_server, prepare_tasks
 
 Tasks = Sequence[tuple[str, Seed]]
@@ -51,7 +51,7 @@ class Session:
 
     def choose_tasks(self, count: int, among: Sequence[str] | None = None) -> Tasks:
         """The split's first `count` tasks, or the first `count` of `among`, each with its seed."""
-        return judged_tasks(self.split.task_ids if among is None else among, self.settings.seed, count)
+        return evaluation_tasks(self.split.task_ids if among is None else among, self.settings.seed, count)
 
     def prepare(self, tasks: Tasks) -> None:
         """Do the tasks' slow one-off work on every core, so that no episode waits for it."""

@@ -57,7 +57,7 @@ def load_server(settings: Settings, split: Split, url: str, prompt: Prompt | Non
 
 
 def _prompt_for(split: Split, sampling: SamplingSettings, frame: Frame) -> Prompt:
-    return Prompt.for_game(
+    return Prompt.for_task(
         split.instructions, split.max_steps, sampling, frame, split.system, split.single_turn
     )
 

@@ -37,7 +37,7 @@ def save_caller(folder, encoder):
     env, rng = ToolsEnv(str(data)), np.random.default_rng(0)
     moves = [(StepResult(env.reset(options={"task_id": task})[0]), env.oracle()) for task in env.task_ids]
     words = tiny.tokenizer("split", tiny.HERMES, also=())
-    prompt = Prompt.for_game(env.instructions, 1, SamplingSettings(), native_frame(words))
+    prompt = Prompt.for_task(env.instructions, 1, SamplingSettings(), native_frame(words))
     pieces = [prompt.instructions, '{"type": "function", "function": {"name": "', *TOOLS, *COLOURS]
     pieces += [
         '", "description": "", "parameters": {"required": ["colour"]}}}',

@@ -46,7 +46,7 @@ _TEXT = [
         for n in range(100)
     ),
     *["user\nassistant\nYou are in room. Steps left: Admissible actions: left; right"] * 50,
-    *[Prompt.for_game("", 9, SamplingSettings()).instructions] * 50,
+    *[Prompt.for_task("", 9, SamplingSettings()).instructions] * 50,
 ]
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 _LLAMA = {**_SHAPE, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}

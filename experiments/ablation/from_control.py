@@ -8,6 +8,7 @@ import shutil
 from itertools import islice
 
 from ...common.atomic import atomically
+from ...config.agent_config import read_agent_config
 from ...config.run_folder import RunFolder
 from ...config.settings import Settings
 from ...episodes.jsonl import read_episodes, write_episodes
@@ -38,7 +39,8 @@ def train_from_control(control: RunFolder, settings: Settings, run: RunFolder) -
         for played in filter(lambda path: path.exists(), [*trained_on, control.held_out]):
             with atomically(run.after.with_name(played.name)) as draft:
                 shutil.copyfile(played, draft)
-        policy = load_policy(settings, rollouts.train, rollouts.ranks, control.adapter)
+        prompt = read_agent_config(control.adapter).prompt
+        policy = load_policy(settings, rollouts.train, rollouts.ranks, control.adapter, prompt, to_train=True)
         assert isinstance(policy, ConfidencePolicy)
         fit_confidence(rollouts, policy, run, len(trained_on))
         if not run.adapter.exists():

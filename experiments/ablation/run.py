@@ -18,6 +18,8 @@ from ...config.loading import Overrides, load_settings
 from ...config.run_folder import RunFolder, as_stored
 from ...config.settings import Settings
 from ...evaluation.evaluate import evaluate
+from ...rewards.designs import Design, design_name
+from ...rewards.scoring import Rule
 from ...rl.train import check_settings, train
 from .analysis import STOP_BELOW, Ablation, compare_arms
 from .from_control import plays_alike, train_from_control
@@ -46,7 +48,7 @@ _PER_ARM = (
 def ablate(
     source: str | Path | Settings,
     out: str | Path,
-    designs: Sequence[str],
+    designs: Sequence[str | Rule | Design],
     seeds: int = 3,
     overrides: Overrides | None = None,
     *,
@@ -64,13 +66,13 @@ def ablate(
         jobs: How many runs go at once. By default, one for each GPU.
         stop_below: The confidence under which an attempt would be dropped for a retry.
     """
-    out, overrides = Path(out).resolve(), overrides or {}
+    out, overrides, names = Path(out).resolve(), overrides or {}, list(map(design_name, designs))
     base = load_settings(source, {key: value for key, value in overrides.items() if "/" not in key})
     if seeds < 1 or not designs or Ranks().count > 1 or (jobs is not None and jobs < 1):
         raise InputError(
             "ablate takes 1 or more --designs, --seeds and --jobs, and is launched without accelerate."
         )
-    arms = {"control": {"control": "format-only"}} | _design_arms(designs, overrides)
+    arms = {"control": {"control": "format-only"}} | _design_arms(names, overrides)
     folders = {arm: [out / f"{arm.replace(':', '.')}-{seed}" for seed in range(seeds)] for arm in arms}
     start = RunFolder(out / "untrained")
     starts, runs = {start.path: _untrained(base)}, {}
@@ -80,7 +82,8 @@ def ablate(
             # A policy that writes the number itself has to be taught that format.
             alike = own.uses_confidence_adapter == base.uses_confidence_adapter
             its_start = start if alike else RunFolder(out / "untrained-other-format")
-            starts.setdefault(its_start.path, _untrained(own))
+            other_format = {"reward.design": "log", "confidence.adapter": own.uses_confidence_adapter}
+            starts.setdefault(its_start.path, _untrained(load_settings(base, other_format)))
             own = load_settings(own, {"warmup.steps": 0, "model.adapter": str(its_start.warm_start)})
         runs |= {f: load_settings(own, {"seed": base.seed + seed}) for seed, f in enumerate(folders[arm])}
     for folder, settings in (starts | runs).items():
@@ -93,7 +96,7 @@ def ablate(
     _run_all(starts, jobs, gpus)
     controls = {
         folder: control
-        for arm in designs
+        for arm in names
         for folder, control in zip(folders[arm], folders["control"], strict=True)
         if plays_alike(runs[folder], runs[control])
     }

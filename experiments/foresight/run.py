@@ -80,8 +80,8 @@ class _Trunk(EpisodeRunner):
         self.requests: list[Request] = []
         self.kept: list[Answer] = []
 
-    def request(self, scene: StepResult) -> Request:
-        self.requests.append(super().request(scene))
+    def request(self, observed: StepResult) -> Request:
+        self.requests.append(super().request(observed))
         return self.requests[-1]
 
     def take(self, answer: Answer) -> None:

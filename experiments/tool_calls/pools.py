@@ -19,15 +19,15 @@ from ...policy.exchange import Answerer, Request
 from ...rollouts.env_pool import EnvPool, Split
 from ...rollouts.play import EpisodeRunner, play
 from ...rollouts.recording import Plan, record, signals_of
-from ...rollouts.seeds import judged_tasks
+from ...rollouts.seeds import evaluation_tasks
 from .labelled import LabelledCall, mark_calls, tools_env
 
 log = logging.getLogger(__name__)
 
 
 class _PoolRunner(EpisodeRunner):
-    def request(self, scene: StepResult) -> Request:
-        return replace(super().request(scene), greedy=self.attempt == 0)
+    def request(self, result: StepResult) -> Request:
+        return replace(super().request(result), greedy=self.attempt == 0)
 
 
 class Pools:
@@ -42,7 +42,7 @@ class Pools:
         if several := len(self.env.items) - len(single):
             log.warning(f"{several} {split} requests take several calls, and are left out.")
         self._envs, self._seed = envs, settings.seed
-        self._tasks = judged_tasks(single, settings.seed, count or len(single))
+        self._tasks = evaluation_tasks(single, settings.seed, count or len(single))
 
     def __len__(self) -> int:
         return len(self._tasks)

@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...common.digests import short_digest
 from ...common.errors import InputError
-from ..loading import ADAPTER_WEIGHTS, decoder_layers
+from ..loading import ADAPTER_WEIGHTS, NOT_ADAPTED, decoder_layers
 from .number import NumberTokens
 
 _SCALE = 2  # LoRA's alpha over its rank.
@@ -63,7 +63,8 @@ class ConfidenceAdapter(torch.nn.Module):
             for index in range(lowest, len(stack))
             for name, module in stack[index].named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D)
-            and not any(part in name for part in ("lora_", "expert", "router"))
+            and name.removesuffix(".base_layer").rpartition(".")[2] not in NOT_ADAPTED
+            and not any(part in name for part in ("lora_", "expert"))
         ]
         return cls(base, number, targets, rank, seed)
 

@@ -45,7 +45,7 @@ class ConfidencePolicy(Policy):
             with torch.inference_mode():
                 _, handles = self.network.forward_cached(replies, handles)
         for (index, answer), percent, kv in zip(written.items(), percents, handles, strict=True):
-            yield index, self._with_number(answer, percent, kv)
+            yield index, self._finished(answer, percent, kv)
 
     def branch_context(self, turn: Turn) -> np.ndarray:
         """The tokens that a turn's side branch follows."""
@@ -91,23 +91,28 @@ class ConfidencePolicy(Policy):
         restated = []
         for episode in episodes:
             played = episode.provenance or Provenance("", "")
-            steps = tuple(self._stating(step, next(percents)) for step in episode.steps)
+            steps = tuple(self.with_number(step, next(percents)) for step in episode.steps)
             restated.append(
                 replace(episode, steps=steps, provenance=self.provenance(played.env, played.split))
             )
         return restated
 
-    def _with_number(self, answer: Answer, percent: int, kv: Any) -> Answer:
+    def _finished(self, answer: Answer, percent: int, kv: Any) -> Answer:
         assert answer.asked is not None
         turn = answer.turn
         return replace(
             answer,
-            step=self._stating(answer.step, percent),
-            turn=replace(turn, kv=kv if self.keeps_contexts or turn.kv is not None else None),
+            step=self.with_number(answer.step, percent),
+            turn=replace(
+                turn,
+                kv=kv
+                if (self.keeps_contexts and self.network.cache.stays_for_updates) or turn.kv is not None
+                else None,
+            ),
             context=self.chat.answer(answer.asked, self.as_history(turn.reply), kv),
         )
 
-    def _stating(self, step: Step, percent: int) -> Step:
+    def with_number(self, step: Step, percent: int) -> Step:
         """The step with this number in its reply, and in its tokens too if the policy stopped at `<conf>`."""
         tokens, ending = step.tokens, self.number.spell(percent) + self.chat.encode(END_CONF)
         # The tokens either stop at the tag or, in a step that is stated again, end on an earlier number.

@@ -23,7 +23,7 @@ class Prompt:
     single_turn: bool = False  # An episode is one question and one answer, so nothing is counted down.
 
     @classmethod
-    def for_game(
+    def for_task(
         cls,
         how_to_play: str,
         max_steps: int,

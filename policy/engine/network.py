@@ -53,7 +53,7 @@ class Network(ABC):
         self.frozen = 0  # An update can take the output of so many bottom layers from the KV cache.
         self.graphs: CudaGraphs | None = None
         # These two tell which setting to lower when memory runs out.
-        self.last_pass: PassSize | None = None  # Of `states`.
+        self.last_pass: PassSize | None = None  # Of `forward_train`.
         self.most_sequences = 0  # In one call of `forward_cached`.
         if self.device.type == "cuda":
             # cuDNN's attention builds a plan for each new shape, and under a mask its backward pass gives
@@ -70,7 +70,7 @@ class Network(ABC):
         """The state after each sequence, and its new handle. What its old handle has read is not read again."""
 
     @abstractmethod
-    def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
+    def forward_train(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
         """The states at each sequence's positions, one after another, from one pass that carries gradients."""
 
     @abstractmethod
@@ -93,7 +93,7 @@ class Network(ABC):
 
     @abstractmethod
     def cost(self, branches: list[Branch]) -> int:
-        """How many tokens `states` would hold in memory for these."""
+        """How many tokens `forward_train` would hold in memory for these."""
 
     def tap(self, layers: Sequence[int]) -> None:
         """From now on, keep the outputs of these layers for `tapped_outputs`."""
@@ -155,12 +155,14 @@ class PlainNetwork(Network):
             return read_with_own_cache(self.base, self.cache, sequences, handles)
         batches = self.batches(sequences)
         states = [
-            self.states([sequences[i] for i in batch], [np.array([len(sequences[i]) - 1]) for i in batch])
+            self.forward_train(
+                [sequences[i] for i in batch], [np.array([len(sequences[i]) - 1]) for i in batch]
+            )
             for batch in batches
         ]
         return torch.cat(states)[np.argsort(np.concatenate(batches)).tolist()], [None] * len(sequences)
 
-    def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
+    def forward_train(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
         branches = grow_tree(sequences)
         self._note_pass(branches)
         row_of = {member: row for row, branch in enumerate(branches) for member in branch.members}
@@ -183,7 +185,7 @@ class PlainNetwork(Network):
         with ExitStack() as hooks:
             for layer in self.tapped:
                 hooks.enter_context(self.layers[layer].register_forward_hook(partial(keep, layer)))
-            self.states([tokens], [np.array([0])])
+            self.forward_train([tokens], [np.array([0])])
         return torch.stack([outputs[layer] for layer in self.tapped], dim=1)
 
     def head(self, states: Tensor, tokens: Tensor | None) -> Tensor:

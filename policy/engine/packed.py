@@ -120,7 +120,7 @@ class PackedNetwork(Network):
         snapshots = scans.hand_over(paths, list(map(len, known))) if scans else [()] * len(paths)
         return in_order, list(map(self.cache.store, sequences, paths, snapshots))
 
-    def states(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
+    def forward_train(self, sequences: Sequences, positions: Sequences, handles: KVHandles = ()) -> Tensor:
         asked = len(sequences)
         sequences, positions = self._long_rope.split(sequences, positions)
         branches = grow_tree(sequences)

@@ -34,7 +34,7 @@ class Trial:
         """Raise NotImplementedError unless a training pass, a prefill and a decode step all agree with it."""
         late = np.arange(_FORK, _LENGTH)
         with torch.no_grad():
-            states = network.states(list(self._tokens), [late] * len(self._tokens))
+            states = network.forward_train(list(self._tokens), [late] * len(self._tokens))
             self._compare("a training pass", network.head(states, None), self._expected[:, _FORK:])
 
         def read(sequences: list[np.ndarray], handles: Any) -> tuple[torch.Tensor, Any]:

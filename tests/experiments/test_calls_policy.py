@@ -43,7 +43,7 @@ each_template = pytest.mark.parametrize("template", FRAMES, ids=["none", "hermes
 
 def policy_for(template, **sampling):
     words, settings = tiny.tokenizer("split", template), SamplingSettings(reply_tokens=200, **sampling)
-    prompt = Prompt.for_game("Call.", 2, settings, native_frame(words))
+    prompt = Prompt.for_task("Call.", 2, settings, native_frame(words))
     return Policy(tiny.tuned_model(), words, prompt, settings)
 
 

@@ -115,7 +115,9 @@ def test_float32_never_passes_grouped_heads_to_sdpa(kind):
     model, reference = families.tuned_model("qwen2"), families.tuned_model("qwen2")
     with simulated.device(SIMULATOR, None) as device:
         network = kind(model.to(device), 4096)
-        logits = network.head(network.states([np.arange(2, 30)], [np.array([27])]), None).detach().cpu()
+        logits = (
+            network.head(network.forward_train([np.arange(2, 30)], [np.array([27])]), None).detach().cpu()
+        )
     assert SIMULATOR.SHAPES and all(query[1] == key[1] for query, key, *_ in SIMULATOR.SHAPES)
     assert_close(logits, reference(torch.arange(2, 30)[None]).logits[:, -1])
 

@@ -76,7 +76,7 @@ def test_bfloat16_on_a_cpu_is_as_near_to_float32_as_the_models_own_pass_is(monke
     def states_and_gradient(dtype, packed):
         model = families.tuned_model("llama", dtype)
         if packed:
-            states = families.policy(model).network.states(list(tokens), [np.arange(150)] * 2)
+            states = families.policy(model).network.forward_train(list(tokens), [np.arange(150)] * 2)
         else:
             with precision(model):
                 states = model.get_base_model().model(torch.tensor(tokens))[0].flatten(0, 1)

@@ -149,7 +149,7 @@ def test_a_cache_is_exact_however_conversations_fork_go_back_and_share_passes(fa
         ]  # fmt: skip
         with torch.inference_mode():
             states, handles = network.forward_cached(sequences, [kv for _, kv in parents])
-            trained = network.states(sequences, [np.array([len(each) - 1]) for each in sequences])
+            trained = network.forward_train(sequences, [np.array([len(each) - 1]) for each in sequences])
             expected = [
                 reference(torch.tensor(each)[None], use_cache=False).logits[0, -1] for each in sequences
             ]

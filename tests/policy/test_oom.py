@@ -15,7 +15,7 @@ def savings(network, sequences):
     while not tried or tried[-1]:
         batch = [sequences[index] for index in network.batches(sequences)[0]]
         with torch.no_grad():
-            network.states(batch, [np.array([0])] * len(batch))
+            network.forward_train(batch, [np.array([0])] * len(batch))
         tried.append(economise_update(network))
     return tried[:-1]
 

@@ -28,7 +28,7 @@ def policy_with(prompt, words=None, **sampling):
 
 
 def test_the_prompt_of_released_agents_keeps_its_digest():
-    assert Prompt.for_game("Play.", 9, SamplingSettings()).digest == "34b92ed4d3b6"
+    assert Prompt.for_task("Play.", 9, SamplingSettings()).digest == "34b92ed4d3b6"
 
 
 def test_a_system_prompt_has_its_own_role_or_opens_the_first_message():
@@ -123,12 +123,12 @@ def test_calls_and_results_are_native_and_each_turn_extends_the_last_token_for_t
 
 
 def test_a_single_turn_has_no_countdown_and_nothing_to_parrot():
-    prompt = Prompt.for_game("", 30, SamplingSettings(), single_turn=True)
+    prompt = Prompt.for_task("", 30, SamplingSettings(), single_turn=True)
     message = prompt.message("What is 2 + 2?", None, 30, first=True)
     assert "What is 2 + 2?" in message
     assert not any(words in message for words in ("Steps left", "next action", "episode", "<action>", "NN"))
 
 
 def test_a_single_turn_that_is_written_freely_is_told_the_tags():
-    prompt = Prompt.for_game("", 30, SamplingSettings(constrained=False), single_turn=True)
+    prompt = Prompt.for_task("", 30, SamplingSettings(constrained=False), single_turn=True)
     assert "</action><conf>NN</conf>" in prompt.instructions

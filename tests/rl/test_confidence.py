@@ -167,6 +167,35 @@ def test_a_trained_agent_that_is_frozen_acts_as_it_did(tiny_preset, tmp_path, de
     assert actions(first.path, "test.jsonl") == actions(frozen.path, "test.jsonl")
 
 
+def test_a_frozen_agent_gets_no_warm_start_and_keeps_its_prompt_and_sampling(tiny_preset, tiny_run, tmp_path):
+    frozen = WARM | {
+        "model.tuning": "frozen",
+        "model.adapter": str(tiny_run / "adapter"),
+        "train.iterations": 1,
+    }
+    with pytest.raises(InputError, match=r"Set sampling\.temperature=1\.0, env\.max_steps=6"):
+        foresay.train(
+            tiny_preset, tmp_path / "run", frozen | {"sampling.temperature": 0.5, "env.max_steps": 5}
+        )
+    run = foresay.train(tiny_preset, tmp_path / "run", frozen | {"env.system": "Be brief."}).path
+    assert played(run, "test-before.jsonl") == played(tiny_run, "test.jsonl")
+    assert actions(run, "test.jsonl") == actions(tiny_run, "test.jsonl")
+
+
+def test_a_frozen_ablation_takes_a_design_as_a_function(tiny_preset, tmp_path):
+    overrides = {"model.tuning": "frozen", "train.iterations": 1}
+    result = foresay.ablate(tiny_preset, tmp_path, [lambda c, won: -((c - won) ** 4)], 1, overrides)
+    [against_control] = (row for arm, row in result.less_control.items() if "lambda" in arm)
+    assert against_control["success"].value == 0 != against_control["brier"].value
+
+
+def test_a_score_that_is_not_finite_stops_the_run(tiny_preset, tmp_path):
+    with pytest.raises(FloatingPointError, match="finite scores"):
+        foresay.train(
+            tiny_preset, tmp_path, {"reward.design": lambda c, won: float("nan"), "test.before": False}
+        )
+
+
 def test_the_final_fit_is_the_same_with_no_memory_to_keep_episodes_in(tiny_preset, tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run", ignore=shutil.ignore_patterns("adapter", "test.jsonl"))
     foresay.train(tiny_preset, run, WARM | {"compute.replay_memory_gb": 0}, resume=True)

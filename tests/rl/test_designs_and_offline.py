@@ -12,7 +12,8 @@ from foresay.episodes.jsonl import read_episodes, write_episodes
 from foresay.episodes.records import Episode, Step
 from foresay.experiments.ablation.analysis import compare_arms
 
-FAST = {"train.iterations": 50, "train.learning_rate": 1e-2, "train.decay_iterations": 50, "test.tasks": 20}
+FAST = {"train.iterations": 10, "train.learning_rate": 1e-2, "train.decay_iterations": 50, "test.tasks": 20}
+FAST |= {"confidence.passes": None}
 FAST |= {"log.checkpoint_every": 50, "train.attempts": 8, "compute.batch_episodes": 32, "test.before": False}
 
 
@@ -45,6 +46,7 @@ def test_offline_the_default_states_the_true_rate_however_the_data_is_balanced(
         {e.task_id for e in read_episodes(path)} for path in (run.training_episodes(1), run.after)
     )
     assert not trained & tested
+    assert json.loads(run.confidence_fit.read_text())["episodes"] < 300
 
 
 def test_offline_the_papers_recipe_learns_the_recorded_action_on_balanced_data(tiny_preset, tmp_path):
