@@ -158,6 +158,10 @@ def check_vllm(settings: Settings) -> None:
         raise InputError(
             "compute.vllm is sent LoRA adapters, which model.tuning=full has none of. Unset either."
         )
+    if urls and settings.model.quantize:
+        raise InputError(
+            "compute.vllm would sample from other weights than model.quantize trains. Unset either."
+        )
     for server in connect(urls or ()):
         check_server(server, policy_weights(settings.model), settings.sampling)
 

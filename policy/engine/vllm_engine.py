@@ -56,7 +56,7 @@ class VllmEngine:
         digest = adapter_digest(policy.model)
         if self._adapter is None or digest != self._digest:
             self._adapter, self._digest = self._save(policy), digest
-        return VllmSampler(policy, self._servers, self._adapter)
+        return VllmSampler(policy, self._servers, self._adapter, self._ranks.stop)
 
     def _save(self, policy: Policy) -> ServedAdapter:
         """Each server loads the folder when it is first asked to sample."""

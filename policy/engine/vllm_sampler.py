@@ -11,11 +11,12 @@ from functools import partial
 from itertools import cycle
 from math import nan
 from queue import Empty, SimpleQueue
-from threading import Event, Thread
+from threading import Event, Thread, current_thread, main_thread
 from typing import Any
 
 import torch
 
+from ...common.stopping import StopRequest
 from ...episodes.reply import CONF
 from ..decoding.sampling import SampledToken, draw
 from ..policy import Policy
@@ -28,8 +29,10 @@ _MOST_BIASED = 1024  # vLLM's limit on `logit_bias`.
 class VllmSampler:
     """Samples one version of the weights. It leaves each generation's `kv` as it is."""
 
-    def __init__(self, policy: Policy, servers: Sequence[VllmServer], adapter: ServedAdapter) -> None:
-        self._policy, self._adapter = policy, adapter
+    def __init__(
+        self, policy: Policy, servers: Sequence[VllmServer], adapter: ServedAdapter, stop: StopRequest
+    ) -> None:
+        self._policy, self._adapter, self._stop = policy, adapter, stop
         self._next_server = cycle(servers)
         self._server_of: dict[Any, VllmServer] = {}  # By an episode's generator, which is its own throughout.
         unused = policy.unused_tokens.nonzero()[:, 0].tolist()
@@ -120,6 +123,8 @@ class VllmSampler:
 
     def _receive(self, results: SimpleQueue[tuple[Hashable, Any]]) -> tuple[Hashable, Any]:
         while not self.cancelled.is_set():
+            if current_thread() is main_thread():  # With a sharded model, a stop signal waits for a check.
+                self._stop.check()
             with suppress(Empty):
                 key, result = results.get(timeout=0.1)
                 if isinstance(result, Exception):

@@ -195,6 +195,20 @@ def test_a_reply_does_not_wait_for_another(server):
         assert next(answers)[0] == 0
 
 
+def test_a_stop_that_waits_for_a_check_ends_the_wait_for_a_server(server):
+    policy, ranks = tuned_policy(server), Ranks()
+    ranks.stop.waits_for_check = True
+
+    def down(path, body):
+        ranks.stop.signal_number = signal.SIGINT
+        return 503, b""
+
+    with proxy(server.url, down) as (url, _), pytest.raises(Stopped), ranks.stop.obeyed(at_once=True):
+        engine = VllmEngine(url, ranks)
+        policy.sampler = engine.sampler(policy)
+        tiny.converse(policy, [["Room."]])
+
+
 def test_weights_are_sent_when_they_change_and_leave_nothing_behind(server, tmp_path, monkeypatch):
     monkeypatch.setenv("FORESAY_VLLM_DIR", str(tmp_path))
     policy, names = tuned_policy(server), []
@@ -279,11 +293,13 @@ def test_the_next_rollout_runs_during_the_update_and_a_stop_there_changes_nothin
     assert_same_weights(run, stale_run, atol=2e-3)
 
 
-def test_two_ranks_share_each_adapter_and_train_as_one_does(tiny_preset, server, small, stale_run, tmp_path):
+def test_two_sharded_ranks_share_each_adapter_and_train_as_one_does(
+    tiny_preset, server, small, stale_run, tmp_path
+):
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     with proxy(server.url) as (url, seen):
         overrides = small | STALE | {"compute.vllm": url, "test.before": "false", "compute.workers": "true"}
-        overrides["compute.batch_episodes"] = 4
+        overrides |= {"compute.batch_episodes": 4, "compute.shard": "true"}
         launch = command(tiny_preset, tmp_path / "run", overrides, *launcher, f"--master-port={free_port()}")
         subprocess.run(launch, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True, timeout=600)
     used = {body["model"] for _, body in seen if body and "logprob_token_ids" in body}
@@ -351,6 +367,7 @@ def test_a_server_of_another_model_is_refused_by_its_files_or_else_by_its_logpro
         (STALE, "train.staleness=1 needs vLLM"),
         ({"compute.vllm": "unused", "model.tuning": "full"}, "model.tuning=full"),
         ({"compute.vllm": "unused", "offline.data": "logs.jsonl"} | STALE, "offline.data"),
+        ({"compute.vllm": "unused", "model.quantize": "nf4"}, "model.quantize"),
         ({"compute.vllm": "8000"}, "is not a URL"),
     ],
 )
