@@ -64,11 +64,11 @@ def test_the_agent_example_plays_a_real_game(tiny_preset, tmp_path, monkeypatch,
 def test_the_plain_peft_example_states_what_the_agent_does(tiny_preset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     foresay.train(
-        tiny_preset, "runs/mine", {"confidence.learning_rate": 0.02, "confidence.held_out_tasks": 0}
+        tiny_preset, "runs/mine", {"env.name": "tests.rl.games:Omens", "model.tuning": "frozen", "confidence.passes": 20}
     )
     exec(blocks("confidence.md", "python")[0], example := {})
     agent, stated = foresay.Agent.load("runs/mine"), set()
-    for observation in ("Go left.", "You are in room 3.", "take key from box"):
+    for observation in ("go north", "You are in room 3.", "take key from box"):
         conversation = agent.start()
         step = conversation.act(observation, ["left", "right"])
         asked = [{"role": "user", "content": conversation._context.messages[0]}]

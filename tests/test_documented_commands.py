@@ -61,7 +61,7 @@ def test_each_command_has_options_presets_and_settings_that_exist(page):
 @pytest.fixture(scope="module")
 def stand_in(tiny_preset, tiny_encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-in")
-    baselines = f'baselines = {{ encoder = "{tiny_encoder}", tasks = 6, attempts = 8, trees = 3 }}'
+    baselines = f'baselines = {{ encoder = "{tiny_encoder}", tasks = 9, attempts = 16, trees = 3 }}'
     (folder / "tiny.toml").write_text(
         tiny_preset.read_text().replace("trackers", "keep_checkpoints = 8, trackers") + baselines
     )
