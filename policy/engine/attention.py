@@ -162,7 +162,7 @@ def _masked_attention(
 ) -> Tensor:
     """queries: [rows, key heads, group x width, size]; mask: [rows, 1, group x width, length]."""
     rows = _CPU_SCORES // (queries.shape[1] * mask[0].numel())
-    if queries.requires_grad or not (rows and _prefers_products(queries)):
+    if not (rows and _prefers_products(queries)):
         return scaled_dot_product_attention(queries, keys, values, mask, scale=variant.scale)
     pieces = zip(*(each.split(rows) for each in (queries * variant.scale, keys, values, mask)), strict=True)
     return torch.cat([(q @ k.mT).add_(hidden).softmax(-1) @ v for q, k, v, hidden in pieces])

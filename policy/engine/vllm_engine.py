@@ -17,7 +17,7 @@ from ..decoding.chat import Context
 from ..loading import adapter_digest, save_weights
 from ..policy import Policy
 from .vllm_sampler import VllmSampler
-from .vllm_server import FOLDER_VARIABLE, Probe, ServedAdapter, VllmServer
+from .vllm_server import FOLDER_VARIABLE, LogprobCheck, ServedAdapter, VllmServer
 
 _PROBE_TEXT = (
     "You stand in a cold kitchen. On the table lie a brass key, three apples and a letter that nobody has "
@@ -72,7 +72,7 @@ class VllmEngine:
         return ServedAdapter(self._ranks.all_gather(folder)[0], probes, tolerance)
 
 
-def _probes(policy: Policy) -> list[Probe]:
+def _probes(policy: Policy) -> list[LogprobCheck]:
     """The likeliest tokens at a few places in a fixed prompt."""
     tokens = np.array(policy.chat.ask(Context(), _PROBE_TEXT).tokens)
     prompts = [tokens[: len(tokens) - 9 * place] for place in range(_PROBES)]
@@ -82,7 +82,7 @@ def _probes(policy: Policy) -> list[Probe]:
         # A server's logprobs are over every id, so this is the head without the policy's restriction.
         likeliest = type(network).head(network, states, None).float().log_softmax(-1).topk(_PROBE_TOKENS)
     rows = zip(prompts, likeliest.indices, likeliest.values, strict=True)
-    return [Probe(*(part.tolist() for part in row)) for row in rows]
+    return [LogprobCheck(*(part.tolist() for part in row)) for row in rows]
 
 
 def _remove(servers: Sequence[VllmServer], folders: list[Path], keep: int) -> None:

@@ -48,7 +48,7 @@ class RefusedRequestError(InputError):
 
 
 @dataclass(frozen=True)
-class Probe:
+class LogprobCheck:
     """Some tokens' logprobs after a prompt, as the trainer's own model has them."""
 
     prompt: Sequence[int]
@@ -61,7 +61,7 @@ class ServedAdapter:
     """One version of the policy's weights. No other has its folder, or vLLM would serve the old one's KV cache."""
 
     folder: Path
-    probes: Sequence[Probe]
+    probes: Sequence[LogprobCheck]
     tolerance: float  # The largest mean gap between the probes' logprobs and a server's.
 
     @property
