@@ -71,6 +71,8 @@ class PackedNetwork(Network):
     @property
     def description(self) -> str:
         config = self.base.config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):  # Gemma 4's heads differ from layer to layer.
+            config = config.per_layer_config[0]
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         parts = ["packed passes with a shared KV cache"]
         if mixers := self._architecture.mixers:

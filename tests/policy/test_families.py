@@ -54,6 +54,7 @@ def test_logprobs_and_gradients_equal_a_plain_forward_pass(family, lora_layers):
     policy = families.policy(model, temperature=0.6, reasoning_tokens=3)
     turns = turns_of(policy, SCRIPTS if lora_layers is None else SCRIPTS[1:3])
     assert type(policy.network) is (PackedNetwork if family in PACKED else PlainNetwork)
+    assert policy.network.description.startswith(policy.base.config.model_type)
     if lora_layers:
         policy.network.enable_checkpointing()
 
