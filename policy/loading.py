@@ -139,7 +139,7 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
     whole = is_whole(settings.adapter)
     source = str(settings.adapter) if whole else settings.name
     place = f"{'model.adapter' if whole else 'model.name'}: {source}"
-    with _loading(place):
+    with _loading(place, with_bar=device.type != "meta"):  # No weights are read onto that device.
         options = quantization_options(AutoConfig.from_pretrained(source), settings, dtype)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source,
@@ -165,10 +165,12 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
 
 
 @contextmanager
-def _loading(place: str) -> Iterator[None]:
+def _loading(place: str, with_bar: bool = True) -> Iterator[None]:
     """Turn a library's failure to load into a message. Its own report would only repeat ours."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(None)
+    transformers_logging.set_tqdm_hook(hook if with_bar else _hidden_bar)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
@@ -182,6 +184,11 @@ def _loading(place: str) -> Iterator[None]:
         ) from error
     finally:
         transformers_logging.set_verbosity(verbosity)
+        transformers_logging.set_tqdm_hook(hook)
+
+
+def _hidden_bar(make: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return make(*arguments, **options | {"disable": True})
 
 
 def _require_whole(

@@ -105,7 +105,7 @@ def open_training(settings: Settings, run: RunFolder, resume: bool) -> Iterator[
     ranks = Ranks()
     if not (resume and run.settings_file.exists()):
         run.check(settings, resume)  # Before anything slow. A resumed run is checked once its data is read.
-    check_settings(settings, ranks.count)
+    check_settings(settings)
     if settings.train.tasks < ranks.count and ranks.is_main and not settings.offline.data:
         log.warning(
             f"train.tasks is {settings.train.tasks}, so only that many of the {ranks.count} ranks play. "
@@ -136,7 +136,7 @@ def open_training(settings: Settings, run: RunFolder, resume: bool) -> Iterator[
             raise InputError(ADVICE) from error
 
 
-def check_settings(settings: Settings, processes: int) -> None:
+def check_settings(settings: Settings) -> None:
     """Refuse now what would otherwise fail after long work, or be ignored."""
     train, warmup, offline = settings.train, settings.warmup, settings.offline.data
     compared_offline = ("grpo", "rloo") if not settings.design.exact else ("grpo",)

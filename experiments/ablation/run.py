@@ -89,7 +89,7 @@ def ablate(
     for folder, settings in (starts | runs).items():
         RunFolder(folder).check(settings, resume=True)
     for arm in arms:
-        check_settings(load_settings(base, arms[arm]), processes=1)
+        check_settings(load_settings(base, arms[arm]))
 
     gpus = _visible_gpus()
     jobs = jobs or len(gpus) or 1
