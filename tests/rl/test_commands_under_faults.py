@@ -13,7 +13,12 @@ from foresay.common.errors import InputError
 from foresay.common.outputs import writing_output
 
 EARLIER = {".json": '{"earlier": "result"}', ".csv": "earlier\nresult\n", ".html": "<p>an earlier result"}
-SMALL = {"baselines.tasks": 9, "baselines.attempts": 8, "baselines.trees": 3}
+SMALL = {
+    "env.name": "tests.toy:Treadmill",
+    "baselines.tasks": 9,
+    "baselines.attempts": 8,
+    "baselines.trees": 3,
+}
 
 
 @pytest.fixture(scope="module")
