@@ -77,7 +77,7 @@ class ConfidenceSettings(SettingsSection):
     learning_rate: float = Field(default=1e-3, gt=0)
     """The adapter's learning rate."""
     passes: int | None = Field(default=None, ge=1)
-    """The most passes that the final fit makes over the episodes. Unset: 6, or enough for 200 steps."""
+    """The most passes that the final fit makes over the episodes. Unset: 6, or up to 25 in a short run."""
     episodes: int = Field(default=8192, ge=1)
     """The final fit uses about this many of the latest training episodes."""
     held_out_tasks: int = Field(default=200, ge=0)

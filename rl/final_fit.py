@@ -32,8 +32,8 @@ from .online import OnlineSource
 
 log = logging.getLogger(__name__)
 
-_PASSES, _FEWEST_STEPS = 6, 200  # By default it may make this many passes, or more to reach this many steps.
-_PATIENCE = 60  # Steps with no better held-out loss before the fit stops, or two passes if that is more.
+_FEWEST_PASSES, _MOST_PASSES = 6, 25
+_ENOUGH_STEPS = 200  # Between those limits, a short run gets enough passes for this many steps.
 # The L2 penalty on the log slope and the intercept of Platt scaling. It is added to the summed loss, so it
 # matters only when there are few held-out steps.
 _L2_PENALTY = 2.5
@@ -86,7 +86,9 @@ def fit_confidence(rollouts: OnlineSource, policy: ConfidencePolicy, run: RunFol
     learner = ConfidenceLearner(policy, fitting, ranks)
     rng = np.random.default_rng((settings.seed, Purpose.REPLAY))
     checked_on = batch(held_out, rollouts.outcome_weights(held_out)) if held_out else None
-    passes = settings.confidence.passes or max(_PASSES, ceil(_FEWEST_STEPS / len(batches)))
+    passes = settings.confidence.passes or min(
+        max(_FEWEST_PASSES, ceil(_ENOUGH_STEPS / len(batches))), _MOST_PASSES
+    )
     fit = _train(learner, batches, checked_on, passes, rng)
     if ranks.is_main:
         counts = {"episodes": sum(map(len, played.values())), "held_out_episodes": len(held_out)}
@@ -126,7 +128,7 @@ def _train(
         if (fit.held_out_loss or 0) < (inf if best.held_out_loss is None else best.held_out_loss):
             with learner.optimizer.ema_loaded():
                 best, best_weights = fit, deepcopy(learner.adapter.state_dict())
-        elif step >= best.steps + max(_PATIENCE, 2 * len(batches)):
+        elif step >= best.steps + max(2, passes // 3) * len(batches):
             break
     learner.optimizer.load_ema()
     if best_weights:

@@ -106,7 +106,8 @@ class OnlineSource:
         settings, train = self.settings, self.settings.train
         if not (settings.uses_confidence_adapter and train.iterations and self._held_out):
             return [], 0
-        episodes = max(train.iterations * train.tasks * train.attempts // 4, _FEWEST_HELD_OUT)
+        trained_on = train.iterations * train.tasks * train.attempts
+        episodes = max(trained_on // 4, min(trained_on, _FEWEST_HELD_OUT))
         tasks = evaluation_tasks(self._held_out, settings.seed, episodes, Purpose.HELD_OUT)
         return tasks, min(ceil(episodes / len(tasks)), train.attempts)
 
