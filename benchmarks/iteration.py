@@ -47,7 +47,7 @@ from foresay.rollouts.env_pool import EnvPool
 from foresay.rollouts.loading import reset_confidence
 from foresay.scripts.options import quieten_libraries
 
-_SIZES = (
+SIZES = (
     "hidden_size",
     "intermediate_size",
     "num_hidden_layers",
@@ -165,7 +165,7 @@ def make_base(work: Work, settings: Settings, device: torch.device) -> Any:
         max_position_embeddings=2**15,
         bos_token_id=0,
         eos_token_id=0,
-        **dict(zip(_SIZES, sizes, strict=True)),
+        **dict(zip(SIZES, sizes, strict=True)),
     )
     torch.manual_seed(0)
     with device:

@@ -26,13 +26,8 @@ from foresay.policy.settings import ModelSettings
 from foresay.policy.sharding import weights_to_split
 from foresay.scripts.options import quieten_libraries
 
-_SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
+from .iteration import SIZES
+
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 MODELS = {
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", (3584, 18944, 28, 28, 4), 152064, {}),
@@ -75,7 +70,7 @@ class PeakMemory(TorchDispatchMode):
 
 def make_model(settings: ModelSettings, layers: int | None = None) -> Any:
     family, sizes, vocabulary, more = MODELS[settings.name]
-    shape = dict(zip(_SIZES, sizes, strict=True)) | ({"num_hidden_layers": layers} if layers else {})
+    shape = dict(zip(SIZES, sizes, strict=True)) | ({"num_hidden_layers": layers} if layers else {})
     config = AutoConfig.for_model(
         family, vocab_size=vocabulary, head_dim=_HEAD_SIZE, tie_word_embeddings=False, **shape, **more
     )

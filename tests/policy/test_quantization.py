@@ -7,6 +7,7 @@ import torch
 
 import foresay
 from foresay.common.errors import InputError
+from foresay.experiments.distillation import distil
 from foresay.policy.loading import adapter_digest, load_model, trainable
 from foresay.policy.settings import ModelSettings
 from foresay.rollouts.loading import load_agent
@@ -41,7 +42,7 @@ def test_the_gradient_is_that_of_the_dequantized_weights_even_after_a_rollout(ti
     assert any(gradient.abs().max() > 1e-3 for gradient in gradients[0].values())
 
 
-def test_an_agent_is_played_quantized_as_it_was_trained(tiny_preset, tmp_path):
+def test_an_agent_is_played_quantized_as_it_was_trained_and_distils_to_a_plain_model(tiny_preset, tmp_path):
     brief = {
         "warmup.steps": 1,
         "train.kl": 0.01,
@@ -56,6 +57,10 @@ def test_an_agent_is_played_quantized_as_it_was_trained(tiny_preset, tmp_path):
     assert type(policy.base.model.layers[0].mlp.up_proj.base_layer).__name__ == "Linear4bit"
     foresay.rollout(tiny_preset, run / "episodes" / "again.jsonl", {"model.adapter": str(run / "adapter")})
     assert played(run, "again.jsonl") == played(run, "test.jsonl")
+
+    plain = load_agent(distil(run, tmp_path / "plain", episodes=2).adapter)
+    assert type(plain.base.model.layers[0].mlp.up_proj) is torch.nn.Linear
+    assert "nf4" not in plain.provenance().model.split("+")
 
 
 def test_what_cannot_be_quantized_is_refused_before_the_run_is_made(tiny_preset, tmp_path, monkeypatch):
