@@ -183,6 +183,9 @@ def _serve(pipe: Connection, recipe: EnvRecipe, alarm: float | None) -> None:
 
 def _serve_in_process(pipe: Connection, recipe: EnvRecipe, timeout: float, variables: dict[str, str]) -> None:
     os.setpgid(0, 0)
+    # Slurm signals every process of a job. A worker that died of it would fail an episode, so it stays
+    # until its parent ends it.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     os.environ.update(variables)
     tempfile.tempdir = variables["TMPDIR"]
     watcher = threading.Thread(target=_die_with_parent, args=[tempfile.tempdir], daemon=True)

@@ -52,7 +52,7 @@ def checkpoint_quantization(config: Any, settings: ModelSettings) -> str | None:
 
 def require_bitsandbytes() -> None:
     if not find_spec("bitsandbytes"):
-        raise InputError('model.quantize needs bitsandbytes. Install it with: pip install "foresay[nf4]"')
+        raise InputError('model.quantize needs bitsandbytes. Install it with: pip install ".[nf4]"')
 
 
 def quantization_options(config: Any, settings: ModelSettings, dtype: torch.dtype) -> dict[str, Any]:

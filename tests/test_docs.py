@@ -64,7 +64,9 @@ def test_the_agent_example_plays_a_real_game(tiny_preset, tmp_path, monkeypatch,
 def test_the_plain_peft_example_states_what_the_agent_does(tiny_preset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     foresay.train(
-        tiny_preset, "runs/mine", {"env.name": "tests.rl.games:Omens", "model.tuning": "frozen", "confidence.passes": 20}
+        tiny_preset,
+        "runs/mine",
+        {"env.name": "tests.rl.games:Omens", "model.tuning": "frozen", "confidence.passes": 20},
     )
     exec(blocks("confidence.md", "python")[0], example := {})
     agent, stated = foresay.Agent.load("runs/mine"), set()

@@ -1,5 +1,6 @@
 """The loop that plays episodes: crashes, stragglers, workers, and environments given as objects."""
 
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -40,6 +41,17 @@ def test_a_hang_in_code_that_no_worker_can_import_is_a_failure_too():
     hung, sound = played(env, left, tasks=2, workers=True, env_timeout=0.5)
     assert (hung.success, len(hung.steps), sound.error) == (False, 1, "")
     assert "no answer in 0.5 s" in hung.error
+
+
+class Terminated(Doors):
+    def step(self, action):
+        signal.raise_signal(signal.SIGTERM)
+        return super().step(action)
+
+
+def test_a_sigterm_that_is_sent_to_a_whole_job_fails_no_episode():
+    [episode] = played({"name": "tests.envs.test_playing:Terminated"}, left, tasks=1, workers=True)
+    assert episode.steps and not episode.error
 
 
 def test_episodes_go_on_while_one_environment_stalls(tmp_path):
