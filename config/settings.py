@@ -80,7 +80,7 @@ class ConfidenceSettings(SettingsSection):
     """The most passes that the final fit makes over the episodes. Unset: 6, or up to 25 in a short run."""
     episodes: int = Field(default=8192, ge=1)
     """The final fit uses about this many of the latest training episodes."""
-    held_out_tasks: int = Field(default=200, ge=0)
+    held_out_tasks: int = Field(default=400, ge=0)
     """Training tasks kept aside to stop and calibrate the final fit. At most a fifth of the split is."""
 
 
