@@ -19,6 +19,8 @@ _BOM = "\ufeff"  # Files that were joined have one at each seam.
 _SPACE = re.compile(rf"[\s{_BOM}]*")
 _OPENS_A_DOCUMENT = re.compile(r"\[\s*\{|[\[{]\s*$")
 _PLACE = re.compile(r" at line (\d+) column \d+")
+# An escaped backslash, a whole surrogate pair, or in the group half of one.
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 _SCANNER = json.JSONDecoder()  # Unlike jiter, it can say where a value ends.
 
 
@@ -50,9 +52,16 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return jiter.from_json(text.rstrip().encode(), catch_duplicate_keys=True)
     except ValueError as error:
+        if "hex escape" in str(error) and (spelt := _spell_surrogates(text)) != text:
+            return parse_json(spelt, path, first_line)
         place = _PLACE.search(str(error))
         line = first_line + (int(place[1]) - 1 if place else 0)
         raise Source(path).error(line, _explain(_PLACE.sub("", str(error)))) from None
+
+
+def _spell_surrogates(text: str) -> str:
+    """Half a character, from an odd file name or a cut emoji, becomes the text of its escape, as a model reads it."""
+    return _ESCAPE.sub(lambda found: f"\\{found[1].lower()}" if found[1] else found[0], text)
 
 
 def _explain(cause: str) -> str:

@@ -159,3 +159,18 @@ def test_a_crash_keeps_its_steps_and_the_optional_keys_are_written_only_when_set
     [no_outcome] = read_episodes(save({"task_id": "a", "attempt": 0, "error": "boom", "steps": [STEP]}))
     assert no_outcome == Episode("a", 0, False, (Step(**STEP),), error="boom")
     assert next(read_episodes(save(MINIMAL | {"error": None}))).error == ""
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("men\udcfa.txt", "men\\udcfa.txt"),
+        ("cut \ud83d, whole \U0001f600", "cut \\ud83d, whole \U0001f600"),
+        ("\\ud83d is text, and \\\ud83d is not", "\\ud83d is text, and \\\\ud83d is not"),
+    ],
+)
+def test_half_a_character_is_read_as_the_text_that_a_model_sees(tmp_path, written, read):
+    step = Step(observation=written, action="go", confidence=0.5)
+    write_episodes(tmp_path / "a.jsonl", [Episode(task_id="t", attempt=0, success=True, steps=(step,))])
+    [episode] = read_episodes(tmp_path / "a.jsonl")
+    assert episode.steps[0].observation == read
