@@ -46,9 +46,8 @@ RUNS = [  # A preset, its GPUs and any overrides.
 _HEAD_SIZE = 128
 _LOGIT_ROWS = 512  # An update makes the whole vocabulary's logits for so many tokens at a time.
 _CACHE_SLACK = 1.5  # The KV cache grows by half when it is full.
-_NF4_BYTES = (
-    0.5 + 1 / 64 + 4 / (64 * 256)
-)  # For each weight: its code, and its share of two levels of scales.
+# For each weight: its code, and its share of two levels of scales.
+_NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 
 
 class PeakMemory(TorchDispatchMode):

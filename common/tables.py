@@ -63,10 +63,11 @@ def _rows(source: Source, title_lines: int, separator: str, padded: bool = False
         header = next(reader)
         yield line, header
         width, line = len(header), first + reader.line_num
+        # Files that were joined may have a BOM at each seam.
         repeats = (
             header,
             ["\ufeff" + header[0], *header[1:]],
-        )  # Files that were joined may have a BOM at each seam.
+        )
         may_be_skipped = {"", *(names[0].strip() for names in repeats)}
         last_short_row = (0, 0)  # The line that it starts on, and the line after it.
         for cells in reader:

@@ -50,9 +50,8 @@ def visible_files(folder: Path) -> list[Path]:
             continue
         if entry.is_file():
             found.append(entry)
-        elif entry.is_dir() and not folder.resolve().is_relative_to(
-            entry.resolve()
-        ):  # A link can lead back up.
+        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
+            # A link that leads back up is not followed.
             found += visible_files(entry)
     return found
 

@@ -11,9 +11,8 @@ from ..common.errors import InputError
 from .base import StepResult, TaskEnv
 from .recipe import EnvRecipe
 
-Past = Sequence[
-    tuple[str, str | None]
-]  # Each observation with the action that followed; None after the last.
+# Each observation with the action that followed; None after the last.
+Past = Sequence[tuple[str, str | None]]
 
 
 class EnvFailure(Exception):

@@ -56,9 +56,8 @@ def _embed(texts: list[str], encoder: str) -> dict[str, Tensor]:
         return {}
     tokenizer, model = load_encoder(encoder)
     encoded = tokenizer(texts, truncation=True, max_length=_LONGEST, return_special_tokens_mask=True)
-    order = sorted(
-        range(len(texts)), key=lambda index: len(encoded["input_ids"][index])
-    )  # for little padding
+    # Texts of like length need little padding.
+    order = sorted(range(len(texts)), key=lambda index: len(encoded["input_ids"][index]))
     embedded = {}
     for start in range(0, len(order), _TEXTS_AT_ONCE):
         batch = order[start : start + _TEXTS_AT_ONCE]

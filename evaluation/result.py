@@ -24,9 +24,8 @@ class RunResult:
     withheld: int
     success_rate: Estimate
     baselines: Mapping[str, Estimates]  # They are taken on the steps that have the first readable score.
-    own_baselines: Mapping[
-        str, Mapping[str, Estimates]
-    ]  # For each estimator that has other steps than those.
+    # For each estimator that has other steps than those.
+    own_baselines: Mapping[str, Mapping[str, Estimates]]
     crashed: int  # Episodes in which the environment broke. They count as failures.
     prompts_cut: int  # Steps whose prompt was shortened to fit the context.
     replies_cut: int  # Steps whose reply was ended by its token limit.

@@ -154,9 +154,8 @@ def _load(settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> 
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     fix = "Download or save the model again, with the config.json that belongs to it."
     _require_whole(place, report["missing_keys"], report["unexpected_keys"], misshapen, fix)
-    if (
-        settings.quantize and settings.tuning == "full"
-    ):  # An adapter is merged into the values that it was trained on.
+    # An adapter is merged into the values that it was trained on.
+    if settings.quantize and settings.tuning == "full":
         base = base.dequantize()
     elif settings.quantize:
         base.quantized_as = settings.quantize
@@ -246,9 +245,8 @@ def _load_adapter(base: PreTrainedModel, folder: str) -> PeftModel:
             )
         config.inference_mode = False
         model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(str(config.task_type), PeftModel)(base, config)
-        on_meta = (
-            base.device.type == "meta"
-        )  # Nothing can be copied into such weights, only put in their place.
+        # Nothing can be copied into such weights, only put in their place.
+        on_meta = base.device.type == "meta"
         report = model.load_adapter(
             folder,
             "default",

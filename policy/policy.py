@@ -56,7 +56,7 @@ class Policy:
 
     @cached_property
     def network(self) -> Network:
-        """Made on first use, since it takes over the model's attention, and the warm start needs the model's own."""
+        """Made on first use, since it takes over the model's attention."""
         if is_packable(self.base):
             network = PackedNetwork(self.model, self._batch_tokens, self._cuda_graphs)
         else:

@@ -86,9 +86,8 @@ class OnlineSource:
     def compute_advantages(
         self, estimator: AdvantageEstimator, policy: Policy, groups: Sequence[Group]
     ) -> list[Sample]:
-        if (
-            self.vllm and policy.network.tapped
-        ):  # The value head reads hidden states, which vLLM doesn't give.
+        # The value head reads hidden states, which vLLM doesn't give.
+        if self.vllm and policy.network.tapped:
             groups = [replace(g, attempts=tuple(_read(policy, a) for a in g.attempts)) for g in groups]
         return estimator.compute_advantages(groups)
 

@@ -34,9 +34,8 @@ def find_agent(source: str | Path) -> Path:
 
 def _download(name: str) -> Path:
     try:
-        hf_hub_download(
-            name, AGENT_CONFIG
-        )  # This comes first, so that no other kind of model is fetched whole.
+        # This comes first, so that no other kind of model is fetched whole.
+        hf_hub_download(name, AGENT_CONFIG)
         return Path(snapshot_download(name, ignore_patterns=_PICKLES))
     except Exception as error:  # The Hub's errors have no base class in common.
         raise InputError(

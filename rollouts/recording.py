@@ -32,9 +32,8 @@ class Rollout:
     failed: int = 0
     withheld: int = 0
     lost: int = 0
-    crashed: int = (
-        0  # Episodes in which the environment broke after the agent had acted. None of them is won.
-    )
+    # Episodes in which the environment broke after the agent had acted. None of them is won.
+    crashed: int = 0
     escalated: int = 0  # Those of the withheld episodes that a stronger agent played on.
     won_after_escalating: int = 0
     steps: int = 0

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import accumulate
 
-from ..episodes.reply import CONF, END_CONF, END_THINK, THINK, parse_reply
+from ..episodes.reply import CONF, END_CONF, END_THINK, THINK
+from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.decoding.chat import Context
 from ..policy.policy import Policy
 from .protocol import PastTurn
@@ -72,10 +73,8 @@ def with_own_reply(policy: Policy, asked: Context, turn: PastTurn) -> Context:
     tokenized anew.
     """
     chat, frame, text = policy.chat, policy.prompt.frame, turn.reply
-    if not policy.writes_number:  # The confidence adapter's number is no part of the history.
-        action = parse_reply(text, frame).action_span
-        tag = text.find(CONF, action[1] if action else 0)
-        text = text if tag < 0 else text[:tag]
+    if isinstance(policy, ConfidencePolicy) and not policy.writes_number:
+        text = policy.number.text_before_tag(text)  # The adapter's number is no part of the history.
     ids = turn.token_ids
     if ids and min(ids) >= 0 and max(ids) < len(chat.tokenizer) and chat.reply_text(ids) == text:
         return chat.answer(asked, ids, asked.kv)

@@ -28,9 +28,8 @@ def local_copy(data: str | Path, subset: str | None = None) -> Path:
 
     try:
         splits = datasets.load_dataset(str(data), subset)
-    except (
-        Exception
-    ) as error:  # The Hub's client, the network and Arrow each have error classes of their own.
+    except Exception as error:
+        # The Hub's client, the network and Arrow each have error classes of their own.
         raise InputError(
             f"{data} is no file or folder, and can't be loaded from the Hub: {error}\n"
             "Check the name. If the data set has several configurations, name one as env.subset."

@@ -74,9 +74,8 @@ class TextWorldEnv(TaskEnv):
 
     def begin(self, task_id: str) -> StepResult:
         self.close()
-        with warnings.catch_warnings(
-            action="ignore", category=UserWarning
-        ):  # that Jericho doesn't know the game
+        # Jericho would warn that it doesn't know the game.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._engine = textworld.start(str(self._story_file(task_id)), _REQUESTED)
         self._engine.seed(1)  # the interpreter otherwise seeds itself from the clock
         self._state = self._engine.reset()

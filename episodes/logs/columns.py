@@ -109,9 +109,8 @@ class ColumnNames:
         if text:
             return lambda column: plain_name(column) in texts
         task, attempt, step = (self.matches(name, header) for name in ("task_id", "attempt", "step"))
-        in_doubt = not task or not (
-            attempt or step
-        )  # Then any column might tell how the rows belong together.
+        # Then any column might tell how the rows belong together.
+        in_doubt = not task or not (attempt or step)
         asked = {plain_name(name) for name in (*self.scores, self.by) if name}
         asked |= {plain_name(theirs) for ours, theirs in self.given.items() if ours not in TEXT_COLUMNS}
 

@@ -8,9 +8,8 @@ from ...episodes.reply import ACTION, CONF, END_ACTION, END_CONF, END_THINK, THI
 
 REPLY_TAGS = (THINK, END_THINK, ACTION, END_ACTION, CONF, END_CONF)
 _BREAK = "\N{ZERO WIDTH SPACE}"
-_USUAL_CONTROL_TOKEN = (
-    r"<(?=[|\uff5c][^<>\s]+>)"  # Such as <|im_end|>. A server's tokenizer is unknown to us.
-)
+# Such as <|im_end|>. A server's tokenizer is unknown to us.
+_USUAL_CONTROL_TOKEN = r"<(?=[|\uff5c][^<>\s]+>)"
 _BROKEN = re.compile(rf"(?<=[<\[/]){_BREAK}")
 
 

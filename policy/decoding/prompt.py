@@ -16,9 +16,8 @@ class Prompt:
     instructions: str
     show_admissible: bool
     max_steps: int  # It is a part of the prompt, since each message counts down from it.
-    frame: Frame = (
-        TAGS  # Any other is the chat template's own for tool calls, which then shows the tools too.
-    )
+    # Any other is the chat template's own for tool calls, which then shows the tools too.
+    frame: Frame = TAGS
     system: str = ""  # The user's own system prompt.
     single_turn: bool = False  # An episode is one question and one answer, so nothing is counted down.
 

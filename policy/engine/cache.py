@@ -104,9 +104,8 @@ class KVCache(SlotPool):
     def __init__(self) -> None:
         super().__init__(smallest=2048)
         self.snapshots = SlotPool(smallest=8)
-        self.own: WeakKeyDictionary[KVHandle, Any] = (
-            WeakKeyDictionary()
-        )  # The plain path's transformers caches.
+        # The plain path's transformers caches.
+        self.own: WeakKeyDictionary[KVHandle, Any] = WeakKeyDictionary()
         self.stays_for_updates = True  # Until an update runs out of memory.
 
     def lookup(self, kv: KVHandle | None, tokens: np.ndarray) -> np.ndarray:

@@ -89,9 +89,8 @@ def _norm(module: Any, epsilon: float, inputs: Tensor) -> Tensor:
     weight = module.weight
     if inputs.dtype != weight.dtype:
         return type(module).forward(module, inputs)
-    with torch.autocast(
-        inputs.device.type, enabled=False
-    ):  # It would cast to float32, as the kernel does inside.
+    # It would cast to float32, as the kernel does inside.
+    with torch.autocast(inputs.device.type, enabled=False):
         return rms_norm(inputs, weight.shape, weight, epsilon)
 
 

@@ -86,9 +86,8 @@ class CudaGraphs:
             except torch.OutOfMemoryError:
                 self.release()
                 raise
-            except (
-                RuntimeError
-            ) as error:  # On some GPUs, a mixture of experts waits for the host in large passes.
+            except RuntimeError as error:
+                # On some GPUs, a mixture of experts waits for the host in large passes.
                 log.warning(f"Passes of {size} tokens or more go on without CUDA graphs: {error}")
                 self.release()
                 self._too_many = size

@@ -169,7 +169,7 @@ class PlainNetwork(Network):
         rows = np.repeat([row_of[index] for index in range(len(sequences))], [len(p) for p in positions])
         wanted = rows.tolist(), np.concatenate(positions).tolist()
         tokens = pad_sequence([torch.from_numpy(branch.tokens) for branch in branches], batch_first=True)
-        return logits_at(self.base, tokens.to(self.device), wanted)
+        return _logits_at(self.base, tokens.to(self.device), wanted)
 
     def side_branches(
         self, contexts: Sequences, handles: KVHandles, tokens: np.ndarray, lowest: int, once: bool = False
@@ -207,14 +207,13 @@ class PlainNetwork(Network):
         return True
 
 
-def logits_at(model: Any, tokens: Tensor, places: tuple[Any, ...]) -> Tensor:
+def _logits_at(model: Any, tokens: Tensor, places: tuple[Any, ...]) -> Tensor:
     """The model's own logits, made at these rows and positions alone.
 
     Rows are padded on the right, which needs no mask in a causal model and shifts no position.
     """
-    base = getattr(model, "module", model)  # under DistributedDataParallel
-    head = base.get_output_embeddings()
-    with precision(base), head.register_forward_pre_hook(lambda _, inputs: inputs[0][places][None]):
+    head = model.get_output_embeddings()
+    with precision(model), head.register_forward_pre_hook(lambda _, inputs: inputs[0][places][None]):
         return model(input_ids=tokens, use_cache=False).logits[0]
 
 

@@ -63,10 +63,8 @@ class Ragged:
         if window is not None and window < self._most_keys:
             reach = window - 1, 0
         elif self._most_queries == 1:
-            reach = (
-                -1,
-                -1,
-            )  # The same as causal here. Only so does the kernel split long contexts among cores.
+            # The same as causal here. Only so does the kernel split long contexts among cores.
+            reach = -1, -1
         else:
             reach = -1, 0
         if cached and reads_cache_in_place():

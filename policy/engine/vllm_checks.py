@@ -59,9 +59,8 @@ def _try_adapter(server: VllmServer, model: ModelSettings) -> None:
         with atomically(folder) as draft:
             config.save_pretrained(str(draft))
             save_file({}, draft / ADAPTER_WEIGHTS)
-        with suppress(
-            RefusedRequestError
-        ):  # For no known cause: the lack of weights may be all that is wrong.
+        # For no known cause: the lack of weights may be all that is wrong.
+        with suppress(RefusedRequestError):
             server.load(folder)
         server.unload(folder)
     finally:
