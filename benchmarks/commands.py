@@ -19,7 +19,7 @@ import typer
 
 import foresay
 from foresay.rl.trainer import Trainer
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 from tests import tiny
 from tests.caller import request, save_caller
 from tests.calls.samples import write
@@ -58,6 +58,7 @@ def cases(n: int) -> Iterator[tuple[str, Case]]:
     write(Path(requests), map(request, range(60 * n)))
     longer, attempts = {"train.iterations": 4 * n}, {"test.attempts": 4 * n}
     offline = longer | {"offline.data": f"recorded-{n}.jsonl"}
+    frozen = longer | {"model.tuning": "frozen"}
     calls = {"env.data": requests, "test.tasks": 20 * n, "baselines.tasks": 20 * n}
     Path(f"recorded-{n}.jsonl").write_bytes(b"".join(map(Path.read_bytes, recordings(n))))
     yield from {
@@ -70,10 +71,26 @@ def cases(n: int) -> Iterator[tuple[str, Case]]:
             lambda: foresay.train("tiny.toml", f"o{n}", offline),
             f"train tiny.toml --out o {sets(offline)}",
         ),
+        "train frozen": (
+            lambda: foresay.train("tiny.toml", f"f{n}", frozen),
+            f"train tiny.toml --out f {sets(frozen)}",
+        ),
         "rollout": (
             lambda: foresay.rollout("run", played, attempts=40 * n),
             "rollout run --out r.jsonl --attempts 40",
         ),
+        "rollout --best-of": (
+            lambda: foresay.rollout("run", f"best-{n}.jsonl", attempts=40 * n, best_of=4),
+            "rollout run --out best.jsonl --attempts 40 --best-of 4",
+        ),
+        "rollout --escalate": (
+            lambda: foresay.rollout(
+                "run", f"up-{n}.jsonl", attempts=40 * n, gate="gate.json", escalate="run"
+            ),
+            "rollout run --out up.jsonl --attempts 40 --gate gate.json --escalate run",
+        ),
+        "export": (lambda: foresay.export("run", f"e{n}", episodes=played), "export run --out e"),
+        "export --plain": (lambda: foresay.distil(f"t{n}", f"p{n}"), "export t1 --out p --plain"),
         "baselines": (
             lambda: foresay.baselines("run", f"b{n}.jsonl", attempts | {"baselines.attempts": 8 * n}),
             f"baselines run --out b.jsonl {sets(attempts)}",
@@ -96,6 +113,10 @@ def cases(n: int) -> Iterator[tuple[str, Case]]:
         "gate fit": (
             lambda: foresay.fit_gate(played, max_risk=0.5),
             f"gate fit {played} --out g --max-risk 0.5",
+        ),
+        "gate fit --keep-successes": (
+            lambda: foresay.fit_gate(played, keep_successes=0.5),
+            f"gate fit {played} --out k --keep-successes 0.5",
         ),
         "gate apply": (lambda: foresay.apply_gate("gate.json", played), f"gate apply gate.json {played}"),
         "gate audit": (lambda: foresay.audit_gate("gate.json", played), f"gate audit gate.json {played}"),
@@ -142,7 +163,7 @@ def memory_by_iteration(iterations: int) -> list[float]:
 
 
 def main(only: Annotated[str, typer.Option(help="Just the commands whose names hold this.")] = "") -> None:
-    quieten_libraries()
+    set_up_libraries()
     with TemporaryDirectory() as scratch, chdir(scratch), Path("log").open("w") as log, redirect_stderr(log):
         prepare()
         if only in "memory":
@@ -151,7 +172,7 @@ def main(only: Annotated[str, typer.Option(help="Just the commands whose names h
         print("| CPU seconds | shell | function | ten times the input | ratio |\n|---|---|---|---|---|")
         print(f"| --help | {from_the_shell('--help'):.2f} | | | |")
         for (name, (small, command)), (_, (large, _)) in zip(cases(1), cases(10), strict=True):
-            if only in name or name == "rollout":
+            if only in name or name in ("train", "rollout"):  # Later cases read what these two write.
                 once, tenfold = cpu_seconds(small), cpu_seconds(large)
                 shell = f"{from_the_shell(command):.1f}" if command else ""
                 print(f"| {name} | {shell} | {once:.2f} | {tenfold:.2f} | {tenfold / once:.1f} |", flush=True)

@@ -17,7 +17,7 @@ from foresay.policy.exchange import Request
 from foresay.policy.loading import load_model, load_tokenizer
 from foresay.policy.policy import Policy
 from foresay.policy.settings import ModelSettings, SamplingSettings
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 
 WORDS = ["the", "value", "of", "an", "object", "is", "a", "name", "for", "this", "function", "or", "class"]
 ACTIONS = ["go north", "go south", "take key", "wait"]
@@ -59,7 +59,7 @@ def generate(model: torch.nn.Module, played: list[list[Turn]]) -> None:
 
 
 def main(models: list[str], episodes: int = 8, turns: int = 10, reasoning_tokens: int = 0) -> None:
-    quieten_libraries()
+    set_up_libraries()
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Older versions know no other name.
     print(f"{'model':20} tokens read  foresay, s  transformers, s  ratio")
     for name in models:

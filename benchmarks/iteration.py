@@ -45,7 +45,7 @@ from foresay.rl.online import OnlineSource
 from foresay.rl.trainer import Trainer
 from foresay.rollouts.env_pool import EnvPool
 from foresay.rollouts.loading import reset_confidence
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 
 SIZES = (
     "hidden_size",
@@ -351,7 +351,7 @@ def alone(side: Callable[..., Figures], *arguments: Any) -> Figures:
 
 
 def _with_peak_memory(side: Callable[..., Figures], *arguments: Any) -> Figures:
-    quieten_libraries()
+    set_up_libraries()
     figures, on_gpu = side(*arguments), torch.cuda.is_available()
     peak = (
         torch.cuda.max_memory_allocated()

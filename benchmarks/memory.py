@@ -24,7 +24,7 @@ from foresay.policy.engine.network import PlainNetwork
 from foresay.policy.loading import adapt, base_of, decoder_layers, trainable
 from foresay.policy.settings import ModelSettings
 from foresay.policy.sharding import weights_to_split
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 
 from .iteration import SIZES
 
@@ -143,7 +143,7 @@ def count(weights: Iterable[Tensor]) -> int:
 
 def main(episode_tokens: int = 1400) -> None:
     """Print a table in GiB. The total adds every column, though the KV cache is freed for a sharded update."""
-    quieten_libraries()
+    set_up_libraries()
     for index, (preset, gpus, overrides) in enumerate(RUNS):
         settings = load_settings(preset, overrides)
         parts = needs(settings, gpus, episode_tokens)

@@ -13,7 +13,7 @@ from foresay.common.ranks import Ranks, plan_moves
 from foresay.rl.online import OnlineSource
 from foresay.rl.trainer import Trainer
 from foresay.rollouts.env_pool import EnvPool
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 
 from .iteration import Words, Work, make_policy
 
@@ -59,7 +59,7 @@ def busy_shares(gpus: int, tasks: int, work: Work) -> tuple[float, float, float]
 
 
 def main(shape: str = "tiny", tasks: int = 2, attempts: int = 8, iterations: int = 12) -> None:
-    quieten_libraries()
+    set_up_libraries()
     ranks, work = Ranks(), Work(shape, tasks, attempts, iterations, reply=4)
     lines = [
         f"{name}: {measure(work, ranks, even)}" for name, even in (("as played", False), ("evened out", True))

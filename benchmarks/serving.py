@@ -20,7 +20,7 @@ from foresay.config.loading import parse_overrides
 from foresay.config.runs import open_run
 from foresay.policy.exchange import Answerer
 from foresay.rollouts.session import Session, Tasks, open_session
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 
 
 def timed(session: Session, policy: Answerer, tasks: Tasks) -> tuple[list[list[str]], float, float]:
@@ -40,7 +40,7 @@ def main(
     cache_tokens: int = 2**17,
     assignments: Annotated[list[str] | None, typer.Option("--set")] = None,
 ) -> None:
-    quieten_libraries()
+    set_up_libraries()
     overrides = {
         "sampling.temperature": 0,
         "compute.batch_episodes": clients,

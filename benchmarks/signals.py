@@ -17,12 +17,12 @@ from foresay.policy.loading import load_model, precision
 from foresay.policy.recorder import Recorder
 from foresay.rollouts.play import play_groups
 from foresay.rollouts.session import open_session
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 from tests.plain_mice import plain_bertscore, plain_lens
 
 
 def main(run: str, tasks: int = 8, attempts: int = 4, repeats: int = 5) -> None:
-    quieten_libraries()
+    set_up_libraries()
     source, ranks = open_run(run), Ranks()
     settings, encoder = source.settings, source.settings.baselines.encoder
     with open_session(source, "validation") as session:

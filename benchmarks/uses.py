@@ -35,7 +35,7 @@ from foresay.rollouts.player import load_local
 from foresay.rollouts.scorer import Scorer, score_of
 from foresay.rollouts.seeds import Seed
 from foresay.rollouts.session import Session, Tasks, open_session
-from foresay.scripts.options import quieten_libraries
+from foresay.scripts.options import set_up_libraries
 
 GREEDY, STATED, RANDOM, ORACLE = "greedy", "stated", "random", "oracle"
 HANDOFF_SCORES = (STATED, "logprob-mean", "logprob-sum", RANDOM)
@@ -292,7 +292,7 @@ def main(
     assignments: Annotated[list[str] | None, typer.Option("--set")] = None,
     json_output: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
-    quieten_libraries()
+    set_up_libraries()
     opened = open_run(run, parse_overrides(assignments))
     if best_of > 1 and opened.settings.sampling.temperature == 0:
         raise InputError("At a temperature of 0, all candidates would be alike. Raise it.")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .evaluate import AsJson, show
-from .options import Assignments, Preset, comma_list, quieten_libraries
+from .options import Assignments, Preset, comma_list, set_up_libraries
 
 
 def ablate(
@@ -32,7 +32,7 @@ def ablate(
     from ..evaluation.report.section import print_sections
     from ..experiments.ablation.run import ablate
 
-    quieten_libraries()
+    set_up_libraries()
     result = ablate(
         source,
         out,

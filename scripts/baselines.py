@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .evaluate import AsJson, show
-from .options import Assignments, Source, quieten_libraries
+from .options import Assignments, Source, set_up_libraries
 
 
 def baselines(
@@ -34,7 +34,7 @@ def baselines(
     from ..evaluation.report.section import print_sections
     from ..experiments.baselines.run import baselines
 
-    quieten_libraries()
+    set_up_libraries()
     result = baselines(
         source,
         out,

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .evaluate import AsJson, show
-from .options import Assignments, Source, comma_list, quieten_libraries
+from .options import Assignments, Source, comma_list, set_up_libraries
 
 calls = typer.Typer(help="Grade, rerank and self-train tool calls.", no_args_is_help=True)
 
@@ -70,7 +70,7 @@ def rerank(
     from ..evaluation.report.section import print_sections
     from ..experiments.tool_calls.rerank import rerank_calls
 
-    quieten_libraries()
+    set_up_libraries()
     result = rerank_calls(
         source,
         out,
@@ -101,7 +101,7 @@ def self_train(
     from ..evaluation.report.section import print_sections
     from ..experiments.tool_calls.self_train import self_train
 
-    quieten_libraries()
+    set_up_libraries()
     result = self_train(
         source, out, parse_overrides(assignments), rounds=rounds, threshold=threshold, score=score
     )

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..common.errors import InputError
-from .options import quieten_libraries
+from .options import set_up_libraries
 
 _BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "iteration.py"
 
@@ -29,7 +29,7 @@ def check_gpu(
         raise InputError(
             f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and that torch is a CUDA build."
         )
-    quieten_libraries()
+    set_up_libraries()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     failed = False
     for name, check in checks(torch.device("cuda", torch.cuda.current_device())):

@@ -9,7 +9,7 @@ import typer
 
 from ..common.errors import InputError
 from ..common.outputs import check_output
-from .options import quieten_libraries
+from .options import set_up_libraries
 from .serve import BaseModelFolder
 
 
@@ -33,7 +33,7 @@ def export(
     """Write a trained agent as a folder that stands alone, with a model card and its measured calibration."""
     from ..serving.export import export
 
-    quieten_libraries()
+    set_up_libraries()
     if plain and (episodes or gate):
         raise InputError(
             "--plain makes a new model, which earlier episodes and gates don't fit. Leave them out."

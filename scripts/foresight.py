@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from .evaluate import AsJson, show
-from .options import Assignments, Estimators, Source, comma_list, quieten_libraries
+from .options import Assignments, Estimators, Source, comma_list, set_up_libraries
 
 
 def foresight(
@@ -28,7 +28,7 @@ def foresight(
     from ..experiments.foresight.analysis import print_foresight
     from ..experiments.foresight.run import foresight
 
-    quieten_libraries()
+    set_up_libraries()
     result = foresight(
         source,
         parse_overrides(assignments),

@@ -1,5 +1,6 @@
 """What the commands that run a model have in common."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -35,9 +36,12 @@ def comma_list(text: str, kind: Callable[[str], Item]) -> list[Item]:
         raise InputError(f"{text!r} is not a list of whole numbers, such as 0,1,2.") from error
 
 
-def quieten_libraries() -> None:
+def set_up_libraries() -> None:
+    """Call it once a command's imports are done."""
     from transformers.utils import logging
 
+    # Each full garbage collection would otherwise walk the half a million objects that the imports made.
+    gc.freeze()
     logging.set_verbosity_error()
     # Only transformers' own bars: `disable_progress_bar` would hide those of downloads too.
     logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))

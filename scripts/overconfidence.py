@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .evaluate import AsJson, show
-from .options import Assignments, quieten_libraries
+from .options import Assignments, set_up_libraries
 
 
 def overconfidence(
@@ -30,7 +30,7 @@ def overconfidence(
     from ..evaluation.report.section import print_sections
     from ..experiments.overconfidence.run import overconfidence
 
-    quieten_libraries()
+    set_up_libraries()
     result = overconfidence(
         sources,
         out,

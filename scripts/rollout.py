@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Assignments, Estimators, Source, comma_list, quieten_libraries
+from .options import Assignments, Estimators, Source, comma_list, set_up_libraries
 
 Escalate = Annotated[
     str | None,
@@ -59,7 +59,7 @@ def rollout(
     from ..config.loading import parse_overrides
     from ..rollouts.rollout import rollout
 
-    quieten_libraries()
+    set_up_libraries()
     result = rollout(
         source,
         out,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Estimators, quieten_libraries
+from .options import Estimators, set_up_libraries
 from .rollout import Candidates, Choose, Escalate, EscalateModel
 
 TrainedAgent = Annotated[
@@ -45,7 +45,7 @@ def serve(
     """Serve a trained agent as an OpenAI-style chat endpoint, with training's prompt and decoding."""
     from ..serving.server import serve
 
-    quieten_libraries()
+    set_up_libraries()
     serve(
         source,
         host=host,

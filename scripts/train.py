@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from .errors import run_plainly
-from .options import Assignments, Preset, quieten_libraries
+from .options import Assignments, Preset, set_up_libraries
 
 
 def train(
@@ -31,7 +31,7 @@ def train(
     from ..evaluation.report.before_after import print_before_and_after
     from ..rl.train import train
 
-    quieten_libraries()
+    set_up_libraries()
     try:
         run = train(settings, out, resume=resume)
     except KeyboardInterrupt as stop:
