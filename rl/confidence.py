@@ -16,6 +16,7 @@ from ..episodes.turns import Attempt
 from ..policy.confidence.policy import ConfidencePolicy
 from ..policy.engine.branches import SideBranches
 from ..rewards.designs import Peers
+from ..rollouts.env_pool import EnvPool
 from .losses import ScoreLoss
 from .oom import economise_update, within_memory
 from .optimizer import AdamWWithEMA
@@ -48,8 +49,10 @@ class _Steps:
 class ConfidenceLearner:
     """Trains `policy.confidence` on the design's score. The policy's own weights get no gradient."""
 
-    def __init__(self, policy: ConfidencePolicy, settings: Settings, ranks: Ranks) -> None:
+    def __init__(self, policy: ConfidencePolicy, settings: Settings, ranks: Ranks, envs: EnvPool) -> None:
+        """It reads as many episodes at once as `envs` plays, which is fewer if a rollout ran out of memory."""
         self.policy, self.adapter, self._settings, self._ranks = policy, policy.confidence, settings, ranks
+        self._envs = envs
         self.loss = ScoreLoss(
             lambda confidence, success: settings.design.reward(confidence, success, Peers())
         )
@@ -172,7 +175,7 @@ class ConfidenceLearner:
         chosen: list[Attempt] = []
         for attempt in attempts:
             steps = sum(len(each.turns) for each in (*chosen, attempt))
-            if chosen and (steps > most_steps or len(chosen) == self._settings.compute.batch_episodes):
+            if chosen and (steps > most_steps or len(chosen) == len(self._envs.runners)):
                 yield chosen
                 chosen = []
             chosen.append(attempt)

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ..common.progress import progress
 from ..common.stored import write_json
-from ..config.loading import load_settings
 from ..config.run_folder import RunFolder
 from ..episodes.jsonl import read_episodes, write_episodes
 from ..episodes.records import Episode
@@ -81,9 +80,7 @@ def fit_confidence(rollouts: OnlineSource, policy: ConfidencePolicy, run: RunFol
     ]
     held_out = _episodes(run.held_out) if tasks else []
     reset_confidence(policy, settings)
-    # If rollouts ran out of memory, they have found how many episodes the KV cache can hold.
-    fitting = load_settings(settings, {"compute.batch_episodes": len(rollouts.envs.runners)})
-    learner = ConfidenceLearner(policy, fitting, ranks)
+    learner = ConfidenceLearner(policy, settings, ranks, rollouts.envs)
     rng = np.random.default_rng((settings.seed, Purpose.REPLAY))
     checked_on = batch(held_out, rollouts.outcome_weights(held_out)) if held_out else None
     passes = settings.confidence.passes or min(

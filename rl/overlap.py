@@ -130,7 +130,7 @@ class OverlappedRollouts:
             return groups
         attempts = [attempt for group in groups for attempt in group.attempts]
         steps, turns = [list(a.episode.steps) for a in attempts], [list(a.turns) for a in attempts]
-        size = self._source.settings.compute.batch_episodes
+        size = len(self._source.envs.runners)
         for start in range(0, len(attempts), size):
             batch = range(len(attempts))[start : start + size]
             for depth in range(max(len(turns[row]) for row in batch)):

@@ -36,7 +36,7 @@ class Trainer:
             self.learner = (StaleLearner if is_stale else Learner)(policy, settings, ranks)
         self.confidence = None
         if isinstance(policy, ConfidencePolicy) and not settings.control:
-            self.confidence = ConfidenceLearner(policy, settings, ranks)
+            self.confidence = ConfidenceLearner(policy, settings, ranks, source.envs)
             policy.keeps_contexts = True
 
     def iterate(self, iteration: int) -> tuple[list[Episode | LostEpisode], Metrics]:

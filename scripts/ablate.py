@@ -28,11 +28,11 @@ def ablate(
     as_json: AsJson = False,
 ) -> None:
     """Compare reward designs with the untrained model and the control, over several seeds."""
+    set_up_libraries()
     from ..config.loading import parse_overrides
     from ..evaluation.report.section import print_sections
     from ..experiments.ablation.run import ablate
 
-    set_up_libraries()
     result = ablate(
         source,
         out,

@@ -30,11 +30,11 @@ def baselines(
     as_json: AsJson = False,
 ) -> None:
     """Compare the stated confidence with logprobs, a probe and MICE, on the same episodes."""
+    set_up_libraries()
     from ..config.loading import parse_overrides
     from ..evaluation.report.section import print_sections
     from ..experiments.baselines.run import baselines
 
-    set_up_libraries()
     result = baselines(
         source,
         out,

@@ -66,11 +66,11 @@ def rerank(
     as_json: AsJson = False,
 ) -> None:
     """Pick or rebuild the best call out of a greedy one and several samples."""
+    set_up_libraries()
     from ..config.loading import parse_overrides
     from ..evaluation.report.section import print_sections
     from ..experiments.tool_calls.rerank import rerank_calls
 
-    set_up_libraries()
     result = rerank_calls(
         source,
         out,
@@ -97,11 +97,11 @@ def self_train(
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune on the model's own calls: all of them, the likeliest, and those that a probe passes."""
+    set_up_libraries()
     from ..config.loading import parse_overrides
     from ..evaluation.report.section import print_sections
     from ..experiments.tool_calls.self_train import self_train
 
-    set_up_libraries()
     result = self_train(
         source, out, parse_overrides(assignments), rounds=rounds, threshold=threshold, score=score
     )

@@ -31,9 +31,9 @@ def export(
     ] = False,
 ) -> None:
     """Write a trained agent as a folder that stands alone, with a model card and its measured calibration."""
+    set_up_libraries()
     from ..serving.export import export
 
-    set_up_libraries()
     if plain and (episodes or gate):
         raise InputError(
             "--plain makes a new model, which earlier episodes and gates don't fit. Leave them out."

@@ -24,11 +24,11 @@ def foresight(
     as_json: AsJson = False,
 ) -> None:
     """Fork episodes to find the true chance of success, and judge each score against it."""
+    set_up_libraries()
     from ..config.loading import parse_overrides
     from ..experiments.foresight.analysis import print_foresight
     from ..experiments.foresight.run import foresight
 
-    set_up_libraries()
     result = foresight(
         source,
         parse_overrides(assignments),

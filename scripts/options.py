@@ -37,11 +37,15 @@ def comma_list(text: str, kind: Callable[[str], Item]) -> list[Item]:
 
 
 def set_up_libraries() -> None:
-    """Call it once a command's imports are done."""
+    """Import torch and transformers, and quieten them. A command calls it before its own imports."""
+    # The imports make half a million objects that never die. Each full garbage collection would walk them all.
+    gc.disable()
     from transformers.utils import logging
 
-    # Each full garbage collection would otherwise walk the half a million objects that the imports made.
+    from ..policy import policy  # noqa: F401
+
     gc.freeze()
+    gc.enable()
     logging.set_verbosity_error()
     # Only transformers' own bars: `disable_progress_bar` would hide those of downloads too.
     logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))

@@ -26,11 +26,11 @@ def overconfidence(
     as_json: AsJson = False,
 ) -> None:
     """Compare overconfidence with no tool, with search, with noisy search and with code."""
+    set_up_libraries()
     from ..config.loading import parse_overrides
     from ..evaluation.report.section import print_sections
     from ..experiments.overconfidence.run import overconfidence
 
-    set_up_libraries()
     result = overconfidence(
         sources,
         out,

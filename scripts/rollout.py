@@ -55,11 +55,11 @@ def rollout(
     ] = None,
 ) -> None:
     """Play tasks and record the episodes."""
+    set_up_libraries()
     from ..common.imports import import_object
     from ..config.loading import parse_overrides
     from ..rollouts.rollout import rollout
 
-    set_up_libraries()
     result = rollout(
         source,
         out,

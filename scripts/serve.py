@@ -43,9 +43,9 @@ def serve(
     model: BaseModelFolder = None,
 ) -> None:
     """Serve a trained agent as an OpenAI-style chat endpoint, with training's prompt and decoding."""
+    set_up_libraries()
     from ..serving.server import serve
 
-    set_up_libraries()
     serve(
         source,
         host=host,

@@ -27,11 +27,11 @@ def train(
 
     settings = load_settings(source, parse_overrides(assignments) | ({"control": control} if control else {}))
 
+    set_up_libraries()
     from ..evaluation.evaluate import evaluate
     from ..evaluation.report.before_after import print_before_and_after
     from ..rl.train import train
 
-    set_up_libraries()
     try:
         run = train(settings, out, resume=resume)
     except KeyboardInterrupt as stop:

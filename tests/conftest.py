@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and the
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # some tests use the trainers of TRL directly
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def forget_the_manuals_module():
+    """Several of the manual's examples are a `mine.py`, and a test must not get an earlier test's."""
+    sys.modules.pop("mine", None)
 
 
 @pytest.fixture(scope="session")

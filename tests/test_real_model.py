@@ -13,7 +13,9 @@ def test_the_quickstart_runs_and_trains_on_what_it_sampled(public_data, tmp_path
         "warmup.episodes": 1,
         "train.iterations": 1,
         "train.tasks": 2,
+        "confidence.passes": 1,
         "test.tasks": 2,
+        "test.before": False,
     }
     run = foresay.train("quickstart", tmp_path, small | {"env.games": 2, "model.dtype": "float32"})
     assert json.loads(run.metrics.read_text())["logprob_gap"] < 1e-4

@@ -67,6 +67,6 @@ def test_what_cannot_be_quantized_is_refused_before_the_run_is_made(tiny_preset,
     with pytest.raises(InputError, match="Use lora"):
         foresay.train(tiny_preset, tmp_path / "run", NF4 | {"model.tuning": "full"})
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(InputError, match=r"foresay\[nf4\]"):
+    with pytest.raises(InputError, match=r'pip install "\.\[nf4\]"'):
         foresay.train(tiny_preset, tmp_path / "run", NF4)
     assert not (tmp_path / "run").exists()

@@ -20,6 +20,7 @@ from foresay.episodes.turns import Attempt
 from foresay.policy.confidence.adapter import ConfidenceAdapter
 from foresay.policy.confidence.policy import ConfidencePolicy
 from foresay.rl.confidence import Batch, ConfidenceLearner
+from foresay.rollouts.env_pool import EnvPool
 from foresay.rollouts.loading import load_agent, reset_confidence
 from tests import tiny
 from tests.conftest import WARM
@@ -105,7 +106,7 @@ def test_recorded_episodes_are_read_again_token_for_token(template, sampling):
 def test_updates_move_the_stated_number_to_the_outcome(kind):
     def stated_after_learning(won):
         policy = with_adapter(kind=kind)
-        learner = ConfidenceLearner(policy, SETTINGS, Ranks())
+        learner = ConfidenceLearner(policy, SETTINGS, Ranks(), EnvPool(SETTINGS.env, SETTINGS.compute))
         for seed in range(25):
             attempts = [
                 Attempt(
