@@ -61,7 +61,7 @@ def test_each_command_has_options_presets_and_settings_that_exist(page):
 @pytest.fixture(scope="module")
 def stand_in(tiny_preset, tiny_encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-in")
-    baselines = f'baselines = {{ encoder = "{tiny_encoder}", tasks = 9, attempts = 4, trees = 3 }}'
+    baselines = f'baselines = {{ encoder = "{tiny_encoder}", tasks = 7, attempts = 6, trees = 3 }}'
     # Treadmill's outcomes are a coin's, so that any few tasks give the estimators both kinds to learn from.
     preset = tiny_preset.read_text().replace("Doors", "Treadmill")
     (folder / "tiny.toml").write_text(
