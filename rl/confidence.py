@@ -8,8 +8,8 @@ from math import isfinite
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..common.digests import short_digest
 from ..common.ranks import Ranks
 from ..config.settings import Settings
 from ..episodes.turns import Attempt
@@ -21,7 +21,6 @@ from .losses import ScoreLoss
 from .oom import economise_update, within_memory
 from .optimizer import AdamWWithEMA
 
-_SECOND_DIGIT_WEIGHT = 0.3  # Of the loss that makes the second digit agree with the first one's logit.
 # The readout's learning rate is multiplied by this over the hidden size, so that an update moves the logit
 # equally far in models of any width.
 _READOUT_LR_SCALE = 173
@@ -64,7 +63,6 @@ class ConfidenceLearner:
         readout_scale = _READOUT_LR_SCALE / len(self.adapter.readout)
         self.optimizer = AdamWWithEMA(weights, ranks, {"readout": readout_scale, "bias": 20, "drift": 20})
         self._kept: dict[Batch, list[_Steps]] = {}
-        self._first_digits: dict[Batch, list[int]] = {}  # So that a batch is the same if it is read again.
         # The slope and intercept that the logit will be given. The two digits have to agree after that.
         self.recalibration = 1.0, 0.0
         self._free_bytes = settings.compute.replay_memory_gb * 2**30
@@ -125,11 +123,8 @@ class ConfidenceLearner:
                 loss = scores @ scores.new_tensor(batch.weights)[successes.long()]
                 total, count = total + loss.item(), count + len(rows)
                 if number.is_split:
-                    first, second = (self.recalibration[0] * logits + self.recalibration[1]).T
-                    wanted = number.second_digit_targets(first.detach().sigmoid(), steps.first_digits[rows])
-                    loss = loss + _SECOND_DIGIT_WEIGHT * binary_cross_entropy_with_logits(
-                        second, wanted, reduction="sum"
-                    )
+                    calibrated = self.recalibration[0] * logits + self.recalibration[1]
+                    loss = loss + number.second_digit_loss(calibrated, steps.first_digits[rows])
                 loss.backward(inputs=self._weights)
         return total, count
 
@@ -145,20 +140,14 @@ class ConfidenceLearner:
             yield from self._kept[batch]
             return
         policy, number, read = self.policy, self.policy.number, []
-        known, done = self._first_digits.setdefault(batch, []) if keep else [], 0
         for attempts in self._micro_batches(batch.attempts()):
             turns = [turn for attempt in attempts for turn in attempt.turns]
             contexts, handles = list(map(policy.branch_context, turns)), [turn.kv for turn in turns]
-            tokens, digits = np.tile(number.invocation, (len(turns), 1)), np.zeros(len(turns), dtype=int)
-            if number.is_split:  # The second digit is trained after the first digit that the adapter stated.
-                if batch not in self._first_digits:  # The adapter has just stated these.
-                    known += [
-                        round(100 * (s.confidence or 0)) // 10 for a in attempts for s in a.episode.steps
-                    ]
-                elif len(known) < done + len(turns):
-                    percents, handles = policy.state_numbers(contexts, handles, first_digit_only=True)
-                    known[done:] = [percent // 10 for percent in percents]
-                digits, done = np.array(known[done : done + len(turns)]), done + len(turns)
+            tokens = np.tile(number.invocation, (len(turns), 1))
+            # A kept branch can't follow the adapter's first digit as that changes, so each gets a random one.
+            places = (f"{a.episode.task_id} {step}" for a in attempts for step in range(len(a.turns)))
+            digits = np.array([int(short_digest(place), 16) % 10 for place in places])
+            if number.is_split:
                 tokens = np.column_stack([tokens, np.array(number.options)[digits]])
             branches, handles = policy.network.side_branches(contexts, handles, tokens, self.adapter.lowest)
             successes = [attempt.episode.success for attempt in attempts for _ in attempt.turns]

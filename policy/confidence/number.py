@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ...episodes.reply import CONF, THINK_TAGS, Frame, Thinking, parse_reply
 from ..decoding.chat import Chat
@@ -70,6 +71,14 @@ class NumberTokens:
         ends_alike = self._replaced and reply[-len(self._replaced) :] == self._replaced
         return reply[: -len(self._replaced)] if ends_alike else reply
 
-    def second_digit_targets(self, chances: Tensor, first_digits: np.ndarray) -> Tensor:
-        """What the sigmoid of the readout should be after each first digit, for the number to be the chance."""
-        return (10 * chances - chances.new_tensor(first_digits) + 9 * _ROUNDING).clamp(0, 1)
+    def second_digit_loss(self, logits: Tensor, first_digits: np.ndarray) -> Tensor:
+        """Teaches the second logit of [steps, 2] where in the first digit's range the first one's chance lies.
+
+        Only steps whose digit is the one that the adapter would write count. Any other has its target at 0 or
+        9, and would push every number towards the end of its range.
+        """
+        chances, digits = logits[:, 0].detach().sigmoid(), logits.new_tensor(first_digits)
+        places = 10 * (chances + _ROUNDING) - digits
+        is_written = (10 * (chances + _ROUNDING)).floor().clamp(max=9) == digits
+        wanted = (places - _ROUNDING).clamp(0, 1)
+        return binary_cross_entropy_with_logits(logits[:, 1], wanted, is_written.float(), reduction="sum")

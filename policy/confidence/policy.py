@@ -65,13 +65,11 @@ class ConfidencePolicy(Policy):
         return reply if self.writes_number else self.number.without_tag(reply)
 
     @torch.no_grad()
-    def state_numbers(
-        self, contexts: Sequences, handles: KVHandles, first_digit_only: bool = False
-    ) -> tuple[list[int], KVHandles]:
+    def state_numbers(self, contexts: Sequences, handles: KVHandles) -> tuple[list[int], KVHandles]:
         """The likeliest percentage after each context, and the contexts' new handles."""
         number, adapter = self.number, self.confidence
         tokens, percents = np.tile(number.invocation, (len(contexts), 1)), np.zeros(len(contexts), dtype=int)
-        for unit in ((10,) if first_digit_only else (10, 1)) if number.is_split else (1,):
+        for unit in (10, 1) if number.is_split else (1,):
             branches, handles = self.network.side_branches(
                 contexts, handles, tokens, adapter.lowest, once=True
             )

@@ -242,3 +242,15 @@ def test_tied_groups_count_in_the_denominator(tiny_preset, tmp_path):
     assert (alone["tied_groups"], among_ties["tied_groups"]) == (0, 0.75)
     assert among_ties["grad_norm"] == pytest.approx(alone["grad_norm"] / 4, rel=1e-4)
     assert np.isfinite(alone["grad_norm"]) and alone["grad_norm"] > 0
+
+
+def test_the_second_digit_learns_only_after_the_first_digit_that_would_be_written():
+    number, chances = with_adapter().number, torch.tensor([0.02, 0.41, 0.68, 0.93])
+    for digit in range(10):
+        logits = torch.stack([chances.logit(), torch.zeros(4)], dim=1).requires_grad_()
+        number.second_digit_loss(logits, np.full(4, digit)).backward()
+        is_written = torch.tensor([0, 4, 6, 9]) == digit
+        assert not logits.grad[:, 0].any() and not logits.grad[~is_written].any()
+        # The gradient is the sigmoid less its target, and the target has to spell the chance's second digit.
+        wanted = (0.5 - logits.grad[is_written, 1]).logit()
+        assert torch.bucketize(wanted, number.thresholds).equal(torch.tensor([2, 1, 8, 3])[is_written])
